@@ -1,0 +1,43 @@
+"""Optimizer functions for pipelined TensorFlow on Graphcore IPUs, with a CPU fallback.
+
+    optimizer_function = ipu_optim.adam(learning_rate=1e-3, loss_scale=512, gradient_accumulation_count=8)
+    ipu_optim.ipu.pipelining_ops.pipeline(stages, ..., **optimizer_function.pipeline_kwargs)
+
+Names that need TensorFlow are loaded on first use. `__init__.pyi` declares them for editors.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from ipu_optim.backend import api as _api
+from ipu_optim.backend import backend, expose_overflow, install
+from ipu_optim.errors import ConfigError, ConfigWarning, IpuWarning
+
+__version__ = "0.1.0"
+
+_LAZY = {
+    "OptimizerFunction": "factory",
+    "UpdateRule": "step.rule",
+    "from_config": "config",
+    **dict.fromkeys(["available", "get", "register"], "registry"),
+    **dict.fromkeys(
+        ["adagrad", "adam", "adaml", "adamw", "lamb", "lars", "nadam", "rmsprop", "sgd", "sgdm"], "optimizers"
+    ),
+}
+
+__all__ = ["ConfigError", "ConfigWarning", "IpuWarning", "backend", "expose_overflow", "install", "ipu", *_LAZY]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ipu":
+        return _api()
+    if name not in _LAZY:
+        raise AttributeError(f"module 'ipu_optim' has no attribute {name!r}")
+    importlib.import_module("ipu_optim.optimizers")  # The registry is never seen without the built-ins.
+    return getattr(importlib.import_module(f"ipu_optim.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

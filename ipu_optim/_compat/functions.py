@@ -1,0 +1,69 @@
+"""Tracing functions, and reaching their definitions."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Sequence
+
+import tensorflow as tf
+from tensorflow.core.framework import attr_value_pb2, function_pb2, node_def_pb2
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.autograph.core import config as autograph_config
+from tensorflow.python.autograph.impl import api as autograph
+from tensorflow.python.eager import context
+from tensorflow.python.framework import func_graph, ops
+from tensorflow.python.ops import control_flow_util_v2
+
+from ipu_optim._compat.graphs import root_graph
+
+FunctionDef = function_pb2.FunctionDef
+NodeDef = node_def_pb2.NodeDef
+
+# AutoGraph leaves Graphcore's modules alone, and so the stages that they call. Ours must act alike.
+autograph_config.CONVERSION_RULES = (
+    autograph_config.DoNotConvert("ipu_optim"),
+    *autograph_config.CONVERSION_RULES,
+)
+
+
+def trace(name: str, function: Callable[..., Any], specs: Sequence[tf.TensorSpec] = ()) -> tf.Graph:
+    """Trace `function` exactly once into a graph of its own, which may create variables."""
+    return func_graph.func_graph_from_py_func(
+        f"{name}_{ops.uid()}", function, None, None, signature=list(specs), add_control_dependencies=True
+    )
+
+
+def converted(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function that AutoGraph converts when it is called, as `tf.function` would have."""
+    enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+    return autograph.convert(recursive=True, user_requested=True, conversion_ctx=enabled)(function)
+
+
+def define(graph: tf.Graph) -> str:
+    """Add a traced graph to the library of the graph around it, and return the function's name."""
+    return str(control_flow_util_v2.create_new_tf_function(graph))
+
+
+def function_def(graph: tf.Graph, name: str) -> Any:
+    """Look a function's definition up by name, from `graph` outwards."""
+    while graph is not None:
+        function = graph._get_function(name)
+        if function is not None:
+            return getattr(function, "cached_definition", None) or function.definition
+        graph = graph.outer_graph if graph.building_function else None
+    return context.context().get_function_def(name)
+
+
+def add_function_defs(definitions: Sequence[Any]) -> None:
+    """Make functions callable by name from the default graph."""
+    graph_def = tf.compat.v1.GraphDef()
+    graph_def.library.function.extend(definitions)
+    tf.graph_util.import_graph_def(graph_def, name="")
+    if root_graph() is None:
+        for definition in definitions:
+            if not context.context().has_function(definition.signature.name):
+                context.context().add_function_def(definition)
+
+
+def set_callee(call: tf.Operation, name: str) -> None:
+    """Point a call op at another function with the same signature."""
+    call._set_attr("f", attr_value_pb2.AttrValue(func=attr_value_pb2.NameAttrList(name=name)))

@@ -1,0 +1,59 @@
+"""Variables, their handles and their creation."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Callable, Iterator
+
+import tensorflow as tf
+from tensorflow.python.ops import resource_variable_ops
+
+from ipu_optim._compat.graphs import is_eager_tensor
+
+try:
+    from tensorflow.python.trackable.base import Trackable as Trackable
+except ImportError:
+    from tensorflow.python.training.tracking.base import Trackable as Trackable
+
+
+def is_resource_variable(variable: object) -> bool:
+    return isinstance(variable, tf.Variable) and resource_variable_ops.is_resource_variable(variable)
+
+
+def variables_read_by(graph: tf.Graph) -> list[tuple[tf.Variable, tf.Tensor]]:
+    """Return the variables that a function's graph reads, in order of first use, with their handles there."""
+    watched = {}
+    for variable in graph._watched_variables:
+        for component in getattr(variable, "values", (variable,)):  # A mirrored variable has several.
+            watched[id(component.handle)] = variable
+    return [(watched[id(outer)], inner) for outer, inner in graph.captures if id(outer) in watched]
+
+
+def variable_spec(handle: tf.Tensor) -> tf.TensorSpec | None:
+    """Return what the variable behind a tensor holds, or None if it is not a variable's handle."""
+    if handle.dtype != tf.resource or (not is_eager_tensor(handle) and "Queue" in handle.op.type):
+        return None
+    data = resource_variable_ops.get_eager_safe_handle_data(handle)
+    if data is None or len(data.shape_and_type) != 1:
+        return None
+    return tf.TensorSpec(tf.TensorShape(data.shape_and_type[0].shape), data.shape_and_type[0].dtype)
+
+
+@contextlib.contextmanager
+def sole_variable_creator(creator: Callable[..., tf.Variable]) -> Iterator[None]:
+    """Hide any distribution strategy and `tf.function`, and create variables through `creator` alone.
+
+    A strategy makes stock optimizers sum their gradients over replicas, and `tf.function` traces
+    everything a second time once it has seen a new variable.
+    """
+    with tf.init_scope():
+        graphs = {tf.compat.v1.get_default_graph()}
+    graphs.add(tf.compat.v1.get_default_graph())
+    saved = [(graph, graph._variable_creator_stack, graph._distribution_strategy_stack) for graph in graphs]
+    for graph in graphs:
+        graph._variable_creator_stack, graph._distribution_strategy_stack = [(100, creator)], []
+    try:
+        yield
+    finally:
+        for graph, creators, strategies in saved:
+            graph._variable_creator_stack, graph._distribution_strategy_stack = creators, strategies

@@ -1,0 +1,59 @@
+"""Serves the fallback under Graphcore's module names, and explains the names that it lacks."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+from types import ModuleType
+from typing import Any, Iterator
+
+_PACKAGE = __name__.rpartition(".")[0]
+
+
+def _spellings(module: ModuleType, path: str = "") -> Iterator[tuple[str, ModuleType]]:
+    """Yield each public module, under every dotted path that leads to it."""
+    yield path, module
+    for name, value in (
+        list(vars(module).items()) if module.__spec__ and module.__spec__.parent == module.__name__ else ()
+    ):
+        if isinstance(value, ModuleType) and value.__name__.startswith(_PACKAGE) and not name.startswith("_"):
+            yield from _spellings(value, f"{path}.{name}")
+
+
+def _lacks(path: str) -> str:
+    return f"ipu_optim's CPU fallback has no ipu{path}. Check the spelling; otherwise that needs Graphcore's SDK."
+
+
+def _missing_attribute(module: ModuleType, name: str) -> Any:
+    raise AttributeError(_lacks(f"{module.__name__[len(_PACKAGE) :]}.{name}"))
+
+
+class _Finder:
+    """Stands last among the import finders, so it only meets names that nothing else could find."""
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+
+    def find_spec(self, name: str, *_: Any) -> None:
+        if name.startswith(f"{self._prefix}."):
+            raise ModuleNotFoundError(_lacks(name[len(self._prefix) :]))
+
+
+def explain_missing_names() -> None:
+    for _, module in _spellings(sys.modules[_PACKAGE]):
+        vars(module)["__getattr__"] = functools.partial(_missing_attribute, module)
+        vars(module).setdefault("__path__", [])  # `from module import name` only asks the finders of a package.
+    sys.meta_path.append(_Finder(_PACKAGE))
+
+
+def install(alias: str) -> None:
+    package = sys.modules[_PACKAGE]
+    if sys.modules.get(alias) is package:
+        return
+    for name in [name for name in sys.modules if name.startswith(f"{alias}.")]:  # The SDK's, if it is overruled.
+        del sys.modules[name]
+    sys.modules.update((alias + path, module) for path, module in _spellings(package))
+    parent, _, name = alias.rpartition(".")
+    setattr(importlib.import_module(parent), name, package)
+    sys.meta_path.append(_Finder(alias))

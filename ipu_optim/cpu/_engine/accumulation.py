@@ -1,0 +1,63 @@
+"""Accumulating gradients as the device does, and the weight update that follows."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import inspect
+from typing import Any, Iterator
+
+import tensorflow as tf
+
+from ipu_optim.cpu.gradient_accumulation import GradientAccumulationReductionMethod as Method
+
+_current: contextvars.ContextVar[tuple[Any, Method] | None] = contextvars.ContextVar("update", default=None)
+
+
+def current() -> tuple[Any, Method] | None:
+    """Return the count and the method behind the weight update that is being traced."""
+    return _current.get()
+
+
+@contextlib.contextmanager
+def weight_update(count: Any, method: Method) -> Iterator[None]:
+    token = _current.set((count, method))
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def dtype_for(value: Any, choice: Any) -> tf.DType:
+    """Resolve an accumulator's dtype: the value's own, a given one, or a function of the value."""
+    if choice is None:
+        return value.dtype.base_dtype
+    is_function = callable(choice) and not isinstance(choice, (tf.DType, type))
+    return tf.as_dtype(choice(value) if is_function else choice)
+
+
+def add(total: tf.Tensor, gradient: tf.Tensor, method: Method, index: tf.Tensor, count: Any) -> tf.Tensor:
+    """Add the gradient of micro-batch `index`. Means scale it in its own dtype, so float16 can underflow."""
+    if method is not Method.SUM:
+        share = 1 / tf.cast(count if method is Method.MEAN else index + 1, tf.float32)
+        gradient = gradient * tf.cast(share, gradient.dtype)
+        if method is Method.RUNNING_MEAN:
+            total = total * tf.cast(tf.cast(index, tf.float32) * share, total.dtype)
+    return total + tf.cast(gradient, total.dtype)
+
+
+def check_state_sharding(offload: bool | None, sharding: bool | None) -> None:
+    if sharding and offload is not None and not offload:
+        raise ValueError(
+            "replicated_optimizer_state_sharding shards offloaded state, but offload_weight_update_variables "
+            "is False. Remove one of the two."
+        )
+
+
+def check_signature(optimizer: Any) -> None:
+    spec = inspect.getfullargspec(type(optimizer).apply_gradients)
+    if spec.annotations or spec.kwonlyargs:
+        raise ValueError(
+            f"{type(optimizer).__name__}.apply_gradients has annotations or keyword-only parameters, on which "
+            "the inspect.getargspec in Graphcore's pipeline raises. Remove them."
+        )

@@ -1,0 +1,62 @@
+"""Calling traced functions, and reading their definitions."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator, Sequence
+
+import tensorflow as tf
+
+from ipu_optim import _compat
+
+CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+LOOPS = ("While", "StatelessWhile")
+BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
+INFEEDS = ("IteratorGetNext", "IteratorGetNextAsOptional")
+QUEUES = ("QueueEnqueueV2", "QueueSizeV2", "QueueDequeueManyV2")
+
+
+def spec_of(tensor: tf.Tensor) -> tf.TensorSpec:
+    return tf.TensorSpec(tensor.shape, tensor.dtype)
+
+
+def call(name: str, arguments: Sequence[Any], results: Sequence[Any]) -> tuple[list[tf.Tensor], tf.Operation]:
+    """Call a function by name. `results` gives the dtypes and shapes of what it returns."""
+    outputs = tf.raw_ops.StatefulPartitionedCall(args=list(arguments), Tout=[r.dtype for r in results], f=name)
+    if isinstance(outputs, tf.Operation):
+        return [], outputs
+    for output, result in zip(outputs, results):
+        output.set_shape(result.shape)
+    return list(outputs), outputs[0].op
+
+
+def after(ops: Sequence[Any]) -> tf.Tensor:
+    """Return a tensor that waits for these ops or tensors."""
+    with tf.control_dependencies([tf.group([op for op in ops if op is not None])]):
+        return tf.identity(True)
+
+
+def callees(node: Any) -> Iterator[Any]:
+    """Yield the references to functions in a control-flow node, which can be renamed in place."""
+    if node.op in CALLS + LOOPS + BRANCHES:
+        for key in sorted(node.attr):
+            attr = node.attr[key]
+            yield from [attr.func] if attr.HasField("func") else attr.list.func
+
+
+def library(graph: tf.Graph, name: str) -> dict[str, Any]:
+    """Return the definitions of a function and of all that it runs."""
+    found, waiting = {}, [name]
+    while waiting:
+        name = waiting.pop()
+        if name not in found:
+            found[name] = _compat.function_def(graph, name)
+            waiting += [callee.name for node in found[name].node_def for callee in callees(node)]
+    return found
+
+
+def data_inputs(node: Any) -> list[str]:
+    return [name for name in node.input if not name.startswith("^")]
+
+
+def is_random(node: Any) -> bool:
+    return "seed2" in node.attr

@@ -1,0 +1,54 @@
+"""Ops that reach the Python program at run time: warnings, and errors of the types that an IPU raises."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, Callable
+
+import numpy as np
+import tensorflow as tf
+
+from ipu_optim import _compat
+from ipu_optim.errors import IpuWarning
+
+
+def run(function: Callable[..., None], *arguments: tf.Tensor) -> tf.Tensor:
+    def call(*values: Any) -> bool:
+        function(*values)
+        return True
+
+    return tf.numpy_function(call, list(arguments), tf.bool)
+
+
+def warn(message: str, value: tf.Tensor) -> tf.Tensor:
+    if _compat.compiling_with_xla():  # Compiled code has no way out to the host, except its variables.
+        warnings.warn("Under jit_compile a stall shows only in the metrics.", IpuWarning, stacklevel=2)
+        return tf.identity(True)
+    return run(lambda number: warnings.warn(f"{message}: {number}", IpuWarning, stacklevel=2), value)
+
+
+def fail(error: str, message: str) -> tf.Tensor:
+    """Return an op that raises the class of this name in `tf.errors`.
+
+    No stock op raises a given status with a given text, so each type borrows an op that quotes its input.
+    """
+    if error == "FailedPreconditionError":
+        handle = tf.raw_ops.VarHandleOp(dtype=tf.bool, shape=[], shared_name=f"(none). {message}\n\nIgnore the rest")
+        return tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.bool)
+    if error == "InternalError":
+        return fail_internally(lambda: message)
+
+    def unimplemented() -> None:
+        raise NotImplementedError(message)
+
+    return run(unimplemented)
+
+
+def fail_internally(problem: Callable[..., str | None], *arguments: tf.Tensor) -> tf.Tensor:
+    """Return an op that raises `InternalError` whenever `problem` returns a message."""
+
+    def call(*values: Any) -> Any:
+        message = problem(*values)
+        return np.array([type(f"(none). {message}", (), {})()]) if message else b""
+
+    return tf.numpy_function(call, list(arguments), tf.string)

@@ -1,0 +1,160 @@
+"""Rewrites a function so that several replicas run it together, in one graph.
+
+The new function takes each replica's arguments in turn, and returns each replica's results in turn. Plain
+nodes are copied once per replica. Control flow in which replicas meet, at a feed or a sum, stays one node
+that carries all of them. Nothing waits on another thread, so a run is deterministic and cannot deadlock.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Mapping
+
+from ipu_optim._compat import FunctionDef, NodeDef
+from ipu_optim.cpu._engine import functions, markers, system
+
+_ORDERED = functions.INFEEDS + functions.QUEUES
+_PER_VALUE_ATTRS = ("T", "Tin", "Tout", "output_shapes")
+
+
+def meets(node: Any) -> bool:
+    return node.op in _ORDERED or markers.kind(node) == markers.SUM
+
+
+def _is_local(node: Any) -> bool:
+    """Whether each replica needs a version of its own."""
+    return markers.kind(node) in (markers.INDEX, markers.COUNT) or functions.is_random(node) or node.op == "VarHandleOp"
+
+
+class Contains:
+    """Tells whether a node, or any node that it runs, passes a test."""
+
+    def __init__(self, library: Mapping[str, Any], test: Callable[[Any], bool]) -> None:
+        self._library, self._test = library, test
+        self._known: dict[str, bool] = {}
+
+    def __call__(self, node: Any) -> bool:
+        return self._test(node) or any(self.function(callee.name) for callee in functions.callees(node))
+
+    def function(self, name: str) -> bool:
+        if name not in self._known:
+            self._known[name] = any(map(self, self._library[name].node_def))
+        return self._known[name]
+
+
+class Lockstep:
+    def __init__(self, library: Mapping[str, Any], replicas: int) -> None:
+        self._library, self._replicas = library, range(replicas)
+        self._meets, self._is_local = Contains(library, meets), Contains(library, _is_local)
+        self._made: dict[tuple[Any, ...], Any] = {}
+
+    @property
+    def definitions(self) -> list[Any]:
+        return list(self._made.values())
+
+    def merged(self, name: str, one_result: bool = False) -> str:
+        """Return the name of the function for all replicas. With `one_result` it returns only the first's."""
+        key = (name, "merged", one_result)
+        if key not in self._made:
+            self._made[key] = self._merge(self._library[name], one_result)
+        return str(self._made[key].signature.name)
+
+    def _merge(self, source: Any, one_result: bool) -> Any:
+        new = FunctionDef()
+        new.signature.name, new.signature.is_stateful = system.unique_name("lockstep"), True
+        nodes = {node.name: node for node in source.node_def}
+        shared = {name for name, node in nodes.items() if self._meets(node) and not meets(node)}
+
+        def rename(reference: str, replica: int) -> str:
+            name, *port = reference.lstrip("^").split(":")
+            mark = "^" if reference.startswith("^") else ""
+            if name in shared:
+                if port:
+                    attr = nodes[name].attr["T" if nodes[name].op in functions.LOOPS else "Tout"]
+                    port[1] = str(replica * len(attr.list.type) + int(port[1]))
+                return mark + ":".join([f"all_{name}", *port])
+            if mark and name in nodes and nodes[name].op in _ORDERED:  # Wait until every replica had its turn.
+                replica = self._replicas[-1]
+            return mark + ":".join([f"r{replica}_{name}", *port])
+
+        for replica in self._replicas:
+            for argument in source.signature.input_arg:
+                new.signature.input_arg.append(argument)
+                new.signature.input_arg[-1].name = rename(argument.name, replica)
+            for result in source.signature.output_arg if replica == 0 or not one_result else ():
+                new.signature.output_arg.append(result)
+                new.signature.output_arg[-1].name = f"r{replica}_{result.name}"
+                new.ret[f"r{replica}_{result.name}"] = rename(source.ret[result.name], replica)
+        for name, node in nodes.items():
+            new.node_def.extend([self._share(node, rename)] if name in shared else self._copy(node, rename))
+        for name in source.control_ret.values():
+            for target in [f"all_{name}"] if name in shared else (f"r{r}_{name}" for r in self._replicas):
+                new.signature.control_output.append(target)
+                new.control_ret[target] = target
+        return new
+
+    def _share(self, node: Any, rename: Callable[[str, int], str]) -> Any:
+        """Return one control-flow node for all replicas. The first replica decides where it goes."""
+        new = NodeDef(name=f"all_{node.name}", op=node.op)
+        data, control = functions.data_inputs(node), [name for name in node.input if name.startswith("^")]
+        if node.op in functions.BRANCHES:
+            new.input.append(rename(data.pop(0), 0))
+        new.input.extend(rename(name, replica) for replica in self._replicas for name in data)
+        new.input.extend(dict.fromkeys(rename(name, replica) for replica in self._replicas for name in control))
+        for key in node.attr:
+            if key in _PER_VALUE_ATTRS:
+                for _ in self._replicas:
+                    new.attr[key].list.MergeFrom(node.attr[key].list)
+            elif not key.startswith("_") or key == "_lower_using_switch_merge":
+                new.attr[key].CopyFrom(node.attr[key])
+        condition = new.attr["cond"].func.name if node.op in functions.LOOPS else None
+        for callee in functions.callees(new):
+            callee.name = self.merged(callee.name, one_result=callee.name == condition)
+        return new
+
+    def _copy(self, node: Any, rename: Callable[[str, int], str]) -> list[Any]:
+        copies = []
+        for replica in self._replicas:
+            new = self._localized(node, replica)
+            new.name = f"r{replica}_{node.name}"
+            new.input[:] = [rename(name, replica) for name in node.input]
+            if "_class" in new.attr:  # Colocation, by the old names.
+                del new.attr["_class"]
+            if node.op in _ORDERED and replica:  # Element k of a feed belongs to replica k mod R.
+                new.input.append(f"^r{replica - 1}_{node.name}")
+            copies.append(new)
+        if markers.kind(node) == markers.SUM:
+            size = markers.group_size(node) or len(copies)
+            for start in range(0, len(self._replicas), size):
+                group = copies[start : start + size]
+                total = NodeDef(name=f"sum{start}_{node.name}", op="AddN", input=[each.input[0] for each in group])
+                total.attr["N"].i, total.attr["T"].type = size, node.attr["T"].type
+                for each in group:
+                    each.input[0] = f"{total.name}:sum:0"
+                copies.append(total)
+        return copies
+
+    def _localized(self, node: Any, replica: int) -> Any:
+        """Return a copy of a node with this replica's index, random stream and temporary variables."""
+        new = NodeDef()
+        new.CopyFrom(node)
+        kind = markers.kind(node)
+        if kind in (markers.INDEX, markers.COUNT):
+            new.attr["value"].tensor.int_val[:] = [replica if kind == markers.INDEX else len(self._replicas)]
+        elif node.op == "VarHandleOp":
+            new.attr["shared_name"].s += b"_replica_%d" % replica
+        elif functions.is_random(node) and node.attr["seed2"].i and markers.SAME_SEED not in node.name:
+            new.attr["seed2"].i += replica << 32
+        for callee in functions.callees(new):
+            if self._is_local.function(callee.name):
+                callee.name = self._local_function(callee.name, replica)
+        return new
+
+    def _local_function(self, name: str, replica: int) -> str:
+        if (name, replica) not in self._made:
+            new = FunctionDef()
+            new.CopyFrom(self._library[name])
+            new.signature.name = system.unique_name("replica")
+            for node in new.node_def:
+                node.CopyFrom(self._localized(node, replica))
+            self._made[name, replica] = new
+        return str(self._made[name, replica].signature.name)

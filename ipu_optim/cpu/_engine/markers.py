@@ -1,0 +1,65 @@
+"""Ops that are right for one replica as they stand, and that `lockstep` recognises by name.
+
+They live in the graph, not in Python, so that they are still there when a cached function is called again.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any, Iterable
+
+import tensorflow as tf
+
+SUM, INDEX, COUNT, FACTS = "sum", "replica_index", "replica_count", "facts"
+ASSUMED_EQUAL, SAME_SEED = "assumed_equal", "ipu_optim.same_seed"
+
+_NAME = re.compile(r"(?:.*/)?ipu_optim\.([a-z_]*[a-z])(?:\.(\d+))?(?:_\d+)?")
+
+
+def kind(node: Any) -> str | None:
+    match = _NAME.fullmatch(node.name) if node.op in ("Const", "Identity") else None
+    return match[1] if match else None
+
+
+def group_size(node: Any) -> int:
+    """Return how many replicas a sum spans, where 0 means all."""
+    match = _NAME.fullmatch(node.name)
+    return int(match[2] or 0) if match else 0
+
+
+def replica_sum(x: tf.Tensor, size: int | None) -> tf.Tensor:
+    if size:
+        declare(group_size=size)
+    return tf.identity(x, name=f"ipu_optim.{SUM}.{size or 0}")
+
+
+def assumed_equal(x: tf.Tensor) -> tf.Tensor:
+    return tf.identity(x, name=f"ipu_optim.{ASSUMED_EQUAL}")
+
+
+def replica_index() -> tf.Tensor:
+    return _opaque(tf.constant(0, name=f"ipu_optim.{INDEX}"))
+
+
+def replica_count() -> tf.Tensor:
+    return _opaque(tf.constant(1, name=f"ipu_optim.{COUNT}"))
+
+
+def _opaque(constant: tf.Tensor) -> tf.Tensor:
+    """Hide a value from `tf.get_static_value`, which would build one replica's value into the graph."""
+    return tf.raw_ops.Snapshot(input=constant)
+
+
+def declare(**facts: Any) -> None:
+    """Leave facts about the program for `verdict` to read."""
+    tf.constant(json.dumps(facts), name=f"ipu_optim.{FACTS}")
+
+
+def facts_in(nodes: Iterable[Any]) -> dict[str, list[Any]]:
+    facts: dict[str, list[Any]] = {}
+    for node in nodes:
+        if kind(node) == FACTS:
+            for key, value in json.loads(node.attr["value"].tensor.string_val[0]).items():
+                facts.setdefault(key, []).append(value)
+    return facts

@@ -1,0 +1,148 @@
+"""One micro-batch of a pipeline and the weight update, each traced once into a function."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Callable, Sequence
+
+import tensorflow as tf
+
+from ipu_optim import _compat
+from ipu_optim.cpu._engine import accumulation, arguments, functions, stages
+from ipu_optim.cpu._engine.dataflow import Dataflow
+from ipu_optim.cpu.gradient_accumulation import GradientAccumulationReductionMethod
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The arguments of `pipeline()` that decide its numbers."""
+
+    stages: Sequence[Any]
+    devices: Sequence[Any]
+    count: Any
+    """Micro-batches per update: an int, or a tensor if it is only known at run time."""
+    method: GradientAccumulationReductionMethod
+    accumulator_dtype: Any
+    optimizer_function: Callable[..., Any] | None
+    infeed: Any
+    outfeed: Any
+    outfeed_loss: bool
+    outfeed_mask: Sequence[bool] | None
+    accumulate_outfeed: bool
+    outfeed_dtype: Any
+
+
+class MicroBatch:
+    """The function returns the gradients, then the outputs to accumulate, then what the update captured."""
+
+    def __init__(self, plan: Plan, inputs: Sequence[tf.Tensor]) -> None:
+        self._plan = plan
+        self.gradient_specs: list[tf.TensorSpec] = []
+        self.outfeed_specs: list[tf.TensorSpec] = []
+        self.carried_specs: list[tf.TensorSpec] = []
+        self._outfed: Any = []
+        self._update: tf.Graph | None = None
+        self._graph = _compat.trace("ipu_micro_batch", self._trace, [functions.spec_of(x) for x in inputs])
+        for graph in filter(None, (self._graph, self._update)):
+            for tensor in graph.external_captures:
+                if tensor.dtype != tf.resource and not self._is_inside(tensor) and not _compat.is_eager_tensor(tensor):
+                    stages.refuse_capture(tensor)
+        self._name = _compat.define(self._graph)
+
+    def __call__(self, inputs: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], ...]:
+        results, _ = functions.call(self._name, [*inputs, *self._graph.external_captures], self._graph.outputs)
+        first, second = len(self.gradient_specs), len(self.gradient_specs) + len(self.outfeed_specs)
+        return results[:first], results[first:second], results[second:]
+
+    def finish(self, count: tf.Tensor, gradients: Sequence[Any], outfed: Sequence[Any], last: Sequence[Any]) -> None:
+        """Apply the accumulated gradients and enqueue the accumulated outputs. `last` is from the last micro-batch."""
+        if self._update:
+            carried, outer = iter(last), {id(inner): outer for outer, inner in self._graph.captures}
+            captures = [
+                next(carried) if self._is_carried(tensor) else outer.get(id(tensor), tensor)
+                for tensor in self._update.external_captures
+            ]
+            functions.call(self._update_name, [count, *gradients, *captures], self._update.outputs)
+        if outfed:
+            self._plan.outfeed.enqueue(tf.nest.pack_sequence_as(self._outfed, list(outfed)))
+
+    def _is_inside(self, tensor: tf.Tensor) -> bool:
+        return self._update is not None and not _compat.is_eager_tensor(tensor) and tensor.graph is self._inner
+
+    def _is_carried(self, tensor: tf.Tensor) -> bool:
+        return self._is_inside(tensor) and tensor.dtype != tf.resource
+
+    def _trace(self, *inputs: tf.Tensor) -> list[tf.Tensor]:
+        plan, self._inner = self._plan, tf.compat.v1.get_default_graph()
+        values, keywords = arguments.spread(plan.infeed._dequeue()) if plan.infeed else ([], {})
+        outputs, traced = stages.trace(plan.stages, plan.devices, [*inputs, *values], keywords)
+        if plan.optimizer_function is None:
+            whole = isinstance(outputs, (dict, tf.Tensor)) and not plan.accumulate_outfeed
+            outfed = self._outfeed(outputs if whole else arguments.as_list(outputs))
+            Dataflow(traced).check_variables()
+            return outfed
+
+        outputs = arguments.as_list(outputs)
+        result = plan.optimizer_function(*outputs)
+        if not hasattr(result, "opt"):
+            raise TypeError(f"optimizer_function returned a {type(result).__name__}, not an OptimizerFunctionOutput.")
+        outfed = self._outfeed(result.loss if plan.outfeed_loss else _unmasked(outputs, plan.outfeed_mask))
+        pairs = _differentiate(result)
+        flow = Dataflow(traced)
+        flow.check_variables()
+        flow.check_gradients(pairs)
+        self._update = self._trace_update(result, pairs)
+        self._update_name = _compat.define(self._update)
+        carried = [tensor for tensor in self._update.external_captures if self._is_carried(tensor)]
+        flow.check_update_inputs(carried, result.loss)
+        self.carried_specs = [functions.spec_of(tensor) for tensor in carried]
+        return [*(tf.convert_to_tensor(g) for g, _ in pairs if g is not None), *outfed, *carried]
+
+    def _outfeed(self, outputs: Any) -> list[tf.Tensor]:
+        """Enqueue the outputs now, or return them to be accumulated."""
+        plan, flat = self._plan, tf.nest.flatten(outputs)
+        if flat and plan.outfeed is None:
+            raise ValueError("The last stage has outputs, but there is no outfeed_queue. Pass one, or mask them.")
+        if flat and not plan.accumulate_outfeed:
+            plan.outfeed.enqueue(outputs)
+            return []
+        self._outfed = outputs
+        self.outfeed_specs = [tf.TensorSpec(x.shape, accumulation.dtype_for(x, plan.outfeed_dtype)) for x in flat]
+        return flat
+
+    def _trace_update(self, result: Any, pairs: Sequence[tuple[Any, Any]]) -> tf.Graph:
+        plan = self._plan
+        accumulation.check_signature(result.opt)
+        self.gradient_specs = [
+            tf.TensorSpec(v.shape, accumulation.dtype_for(v, plan.accumulator_dtype)) for g, v in pairs if g is not None
+        ]
+
+        def update(count: tf.Tensor, *totals: tf.Tensor) -> tf.Tensor:
+            remaining = iter(totals)
+            accumulated = [(None if g is None else next(remaining), v) for g, v in pairs]
+            with accumulation.weight_update(count if tf.is_tensor(plan.count) else plan.count, plan.method):
+                args, kwargs = result.apply_gradients_args, result.apply_gradients_kwargs
+                return functions.after([result.opt.apply_gradients(accumulated, *args, **kwargs)])
+
+        return _compat.trace("ipu_weight_update", update, [tf.TensorSpec([], tf.int32), *self.gradient_specs])
+
+
+def _unmasked(outputs: Sequence[Any], mask: Sequence[bool] | None) -> list[Any]:
+    if mask and len(mask) != len(outputs):
+        raise ValueError(f"outfeed_mask has {len(mask)} entries; give one for each of the {len(outputs)} outputs.")
+    return [output for output, masked in zip(outputs, mask or [False] * len(outputs)) if not masked]
+
+
+def _differentiate(result: Any) -> list[tuple[Any, Any]]:
+    if isinstance(result.opt, tf.compat.v1.train.Optimizer):
+        args, kwargs = result.compute_gradients_args, result.compute_gradients_kwargs
+        return list(result.opt.compute_gradients(result.loss, *args, **kwargs))
+    variables = list(result.tape.watched_variables() if result.tape else result.variables)
+    if not result.tape and not variables:
+        raise RuntimeError(
+            "An OptimizerV2 has no variables to optimize. Give OptimizerFunctionOutput variables or a tape."
+        )
+    gradients = result.opt.get_gradients(result.loss, variables)
+    if len(gradients) != len(variables):
+        raise RuntimeError(f"get_gradients returned {len(gradients)} gradients for {len(variables)} variables.")
+    return list(zip(gradients, variables))

@@ -1,0 +1,68 @@
+"""What an optimizer function returns."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from ipu_optim import _compat
+
+_TYPES: dict[str, Any] = {
+    "loss": tf.Tensor,
+    "compute_gradients_args": tuple,
+    "compute_gradients_kwargs": dict,
+    "apply_gradients_args": tuple,
+    "apply_gradients_kwargs": dict,
+    "variables": (list, tuple),
+    "tape": (tf.GradientTape, type(None)),
+}
+
+
+class OptimizerFunctionOutput:
+    """An optimizer and the loss that it minimizes, with any arguments for its methods.
+
+    An `OptimizerV2` also needs `variables`, or a `tape` that has watched them.
+    """
+
+    def __init__(
+        self,
+        opt: Any,
+        loss: tf.Tensor,
+        compute_gradients_args: tuple[Any, ...] | None = None,
+        compute_gradients_kwargs: dict[str, Any] | None = None,
+        apply_gradients_args: tuple[Any, ...] | None = None,
+        apply_gradients_kwargs: dict[str, Any] | None = None,
+        variables: Any = None,
+        tape: tf.GradientTape | None = None,
+        gradient_capture_context: Any = None,
+        captured_gradient_outfeed: Any = None,
+    ) -> None:
+        self.opt, self.loss = opt, loss
+        self.compute_gradients_args = compute_gradients_args or ()
+        self.compute_gradients_kwargs = compute_gradients_kwargs or {}
+        self.apply_gradients_args = apply_gradients_args or ()
+        self.apply_gradients_kwargs = apply_gradients_kwargs or {}
+        self.variables, self.tape = variables or (), tape
+        self.gradient_capture_context = gradient_capture_context
+        self.captured_gradient_outfeed = captured_gradient_outfeed
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "opt" and not (isinstance(value, tf.compat.v1.train.Optimizer) or _compat.is_optimizer_v2(value)):
+            raise TypeError(
+                f"opt is a {type(value).__module__}.{type(value).__name__}. A pipeline takes a "
+                "tf.compat.v1.train.Optimizer or a tensorflow.python.keras OptimizerV2, and no tf.keras optimizer."
+            )
+        if not isinstance(value, _TYPES.get(name, object)):
+            wanted = tf.nest.flatten(_TYPES[name])[0].__name__
+            raise TypeError(f"{name} must be a {wanted}, not a {type(value).__name__}.")
+        if name.startswith("compute_gradients") and value and _compat.is_optimizer_v2(self.opt):
+            raise ValueError(f"An OptimizerV2 has no compute_gradients. Remove {name}.")
+        if name in ("variables", "tape") and value:
+            if not _compat.is_optimizer_v2(self.opt):
+                raise ValueError(f"{name} is for an OptimizerV2. Use compute_gradients_kwargs={{'var_list': ...}}.")
+            if getattr(self, "tape" if name == "variables" else "variables", None):
+                raise ValueError("Both variables and tape are given. Keep one of them.")
+        if name in ("gradient_capture_context", "captured_gradient_outfeed") and value is not None:
+            raise NotImplementedError(f"The CPU fallback does not capture activation gradients. Remove {name}.")
+        super().__setattr__(name, value)

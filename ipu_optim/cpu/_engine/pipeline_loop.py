@@ -1,0 +1,48 @@
+"""A pipeline as two nested loops, whose size does not depend on how often they run.
+
+Weights do not change within an accumulation window, so running micro-batches one after another gives the
+numbers of any schedule. Accumulators are loop values, which TensorFlow updates in place.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import tensorflow as tf
+
+from ipu_optim.cpu._engine import accumulation
+from ipu_optim.cpu._engine.micro_batch import MicroBatch, Plan
+
+
+def run(plan: Plan, inputs: Sequence[tf.Tensor], repeat_count: Any) -> tf.Operation:
+    micro_batch = MicroBatch(plan, inputs)
+    specs = [micro_batch.gradient_specs, micro_batch.outfeed_specs, micro_batch.carried_specs]
+
+    def accumulate(index: tf.Tensor, state: list[list[tf.Tensor]]) -> list[Any]:
+        gradients, outfed, carried = micro_batch(inputs)
+        totals = [accumulation.add(t, g, plan.method, index, plan.count) for t, g in zip(state[0], gradients)]
+        sums = [total + tf.cast(value, total.dtype) for total, value in zip(state[1], outfed)]
+        for total, spec in zip(totals, specs[0]):
+            total.set_shape(spec.shape)
+        return [index + 1, [totals, sums, carried]]
+
+    def window(repeat: tf.Tensor) -> list[tf.Tensor]:
+        _, state = tf.while_loop(
+            lambda index, _: index < plan.count,
+            accumulate,
+            [0, tf.nest.map_structure(_zeros, specs)],
+            shape_invariants=[tf.TensorShape([]), tf.nest.map_structure(_invariant, specs)],
+            parallel_iterations=1,
+        )
+        micro_batch.finish(tf.convert_to_tensor(plan.count), *state)
+        return [repeat + 1]
+
+    return tf.group(tf.while_loop(lambda repeat: repeat < repeat_count, window, [0], parallel_iterations=1))
+
+
+def _zeros(spec: tf.TensorSpec) -> tf.Tensor:
+    return tf.zeros(spec.shape if spec.shape.is_fully_defined() else [], spec.dtype)
+
+
+def _invariant(spec: tf.TensorSpec) -> tf.TensorShape:
+    return spec.shape if spec.shape.is_fully_defined() else tf.TensorShape(None)

@@ -1,0 +1,76 @@
+"""Traces a pipeline's stages into one graph, and remembers which op belongs to which."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Mapping, NamedTuple, NoReturn, Sequence
+
+import tensorflow as tf
+
+from ipu_optim.cpu._engine import arguments
+
+ALL_DEVICES = -1
+
+
+class Stage(NamedTuple):
+    number: int
+    ipu: int
+    """`ALL_DEVICES` for a stage that spans several."""
+    ops: Sequence[tf.Operation]
+
+
+def refuse_capture(tensor: tf.Tensor) -> NoReturn:
+    raise ValueError(
+        f"The pipeline uses the tensor {tensor.name} without receiving it. Only variables can be captured: pass "
+        "it in `inputs` or through the infeed queue, and on from stage to stage."
+    )
+
+
+def trace(
+    functions: Sequence[Any], devices: Sequence[Any], values: Sequence[Any], keywords: Mapping[str, Any]
+) -> tuple[Any, list[Stage]]:
+    """Call each stage once with the results of the one before. Return the last results, and the stages."""
+    graph, stages = tf.compat.v1.get_default_graph(), []
+    outputs: Any = values
+    for number, (function, device) in enumerate(zip(functions, devices)):
+        values = [_pass_on(value, number) for value in arguments.as_list(outputs)]
+        keywords = tf.nest.map_structure(tf.identity, dict(keywords)) if number == 0 else {}
+        start = len(graph.get_operations())
+        outputs = (
+            _concurrent(function, device, values, keywords)
+            if isinstance(function, list)
+            else function(*values, **keywords)
+        )
+        if isinstance(outputs, tf.Operation) or outputs is None:
+            outputs = []
+        outputs = tf.nest.map_structure(lambda x: x if x is None else tf.identity(x), outputs)
+        ops = graph.get_operations()[start:]
+        _check_inputs(ops, tf.nest.flatten([values, keywords]))
+        stages.append(Stage(number, device if isinstance(device, int) else ALL_DEVICES, ops))
+    return outputs, stages
+
+
+def _pass_on(value: Any, number: int) -> Any:
+    if number == 0:  # An infeed's element may be nested.
+        return value
+    if value is None or isinstance(value, dict):
+        raise TypeError(f"Stage {number - 1} returned a {type(value).__name__}. Stages pass on tensors, by position.")
+    return tf.convert_to_tensor(value)
+
+
+def _concurrent(
+    functions: Sequence[Callable[..., Any]], devices: Any, values: Sequence[Any], keywords: Mapping[str, Any]
+) -> list[Any]:
+    if not isinstance(devices, list) or len(devices) != len(functions):
+        raise ValueError("A stage that is a list of functions needs a list of as many IPUs in device_mapping.")
+    return arguments.flattened([function(*values, **keywords) for function in functions])
+
+
+def _check_inputs(ops: Sequence[tf.Operation], received: Sequence[tf.Tensor]) -> None:
+    """Refuse a stage that takes a tensor from an earlier one behind the pipeline's back."""
+    inside, allowed = set(ops), set(map(id, received))
+    captured = set(map(id, tf.compat.v1.get_default_graph().internal_captures))  # These are checked apart.
+    for op in ops:
+        for tensor in op.inputs:
+            foreign = tensor.op not in inside and id(tensor) not in allowed and id(tensor) not in captured
+            if foreign and tensor.op.type != "Const" and tensor.dtype != tf.resource:
+                refuse_capture(tensor)

@@ -1,0 +1,47 @@
+"""The state that `IPUConfig.configure_ipu_system` and its relatives leave behind."""
+
+from __future__ import annotations
+
+import contextvars
+import itertools
+from dataclasses import dataclass, field
+from typing import Iterator, NamedTuple
+
+import tensorflow as tf
+
+
+class Configuration(NamedTuple):
+    ipus: tuple[int | None, ...]
+    """For each device. None stands for one that was chosen by its hardware id."""
+    io_tiles: bool
+    overflow_is_visible: bool
+
+
+@dataclass
+class _System:
+    configuration: Configuration | None = None
+    seeds: Iterator[int] | None = None
+    identical_replicas: bool = False
+    names: Iterator[int] = field(default_factory=itertools.count)
+
+
+RANDOM_OPS = ("ipu_optim", "random")
+"""A graph has this collection once it holds an op that `reset_ipu_seed` should have seeded."""
+
+state = _System()
+
+scoped_ordinal: contextvars.ContextVar[int | None] = contextvars.ContextVar("ipu_device", default=None)
+"""The device that `ipu_scope` or `IPUStrategy` selects."""
+
+loop_count: contextvars.ContextVar[int | None] = contextvars.ContextVar("loop_count", default=None)
+"""How often the innermost of the `loops` runs, if that is known while tracing."""
+
+
+def unique_name(kind: str) -> str:
+    return f"ipu_optim_{kind}_{next(state.names)}"
+
+
+def ordinal_of(device: str) -> int | None:
+    """Return N for `/device:IPU:N`, and None for any other kind of device."""
+    spec = tf.DeviceSpec.from_string(device)
+    return (spec.device_index or 0) if spec.device_type == "IPU" else None

@@ -1,0 +1,1 @@
+"""The ops of the fallback, in the modules where Graphcore has them."""

@@ -1,0 +1,33 @@
+"""Reductions over replicas, or over consecutive groups of `replica_group_size` of them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from ipu_optim.cpu._engine import accumulation, markers
+
+
+def cross_replica_sum(x: Any, replica_group_size: int | None = None, name: str | None = None) -> tf.Tensor:
+    def total(value: tf.Tensor) -> tf.Tensor:
+        return markers.replica_sum(tf.convert_to_tensor(value), replica_group_size)
+
+    with tf.compat.v1.name_scope(name):
+        if accumulation.current() or not tf.inside_function():  # No gradient, or no replicas.
+            return total(x)
+        return tf.custom_gradient(lambda value: (total(value), total))(tf.convert_to_tensor(x))
+
+
+def cross_replica_mean(x: Any, replica_group_size: int | None = None, name: str | None = None) -> tf.Tensor:
+    x = tf.convert_to_tensor(x)
+    if not tf.inside_function():
+        return x
+    wide = tf.cast(x, tf.float32) if x.dtype in (tf.float16, tf.bfloat16) else x  # The sum may not fit 16 bits.
+    count = tf.cast(replica_group_size or markers.replica_count(), wide.dtype)
+    return tf.cast(cross_replica_sum(wide, replica_group_size, name) / count, x.dtype)
+
+
+def assume_equal_across_replicas(tensors: Any, inplace: bool = False) -> Any:
+    """Promise that all replicas hold the same values, so that control flow on them may contain reductions."""
+    return tf.nest.map_structure(markers.assumed_equal, tensors)

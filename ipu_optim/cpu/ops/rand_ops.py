@@ -1,0 +1,46 @@
+"""Dropout."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import tensorflow as tf
+
+from ipu_optim import _compat
+from ipu_optim.cpu._engine import markers, system
+
+
+def dropout(
+    x: tf.Tensor,
+    rate: float = 0.5,
+    noise_shape: Sequence[int] | None = None,
+    seed: Any = None,
+    name: str | None = None,
+    ref: bool = True,
+) -> tf.Tensor:
+    """Zero a share `rate` of the elements, and scale the rest by `1 / (1 - rate)`.
+
+    A `seed`, two integers, fixes the mask. Without one each replica draws its own. No mask is an IPU's.
+    """
+    x = tf.convert_to_tensor(x)
+    if not 0 <= rate < 1:
+        raise ValueError(f"rate is {rate}: give at least 0 and less than 1.")
+    if noise_shape and (len(noise_shape) != x.shape.rank or any(n not in (1, d) for n, d in zip(noise_shape, x.shape))):
+        raise ValueError(f"noise_shape is {noise_shape}: give x's size or 1 for each axis of {x.shape}.")
+    shape = list(noise_shape) if noise_shape else tf.shape(x)
+    if seed is None:
+        noise = _uniform(shape)
+    else:
+        seed = tf.convert_to_tensor(seed)
+        if seed.shape != [2]:
+            raise ValueError(f"seed has shape {seed.shape}: give two integers.")
+        noise = tf.random.stateless_uniform(shape, seed)
+    return tf.where(noise >= rate, x * (1 / (1 - rate)), tf.zeros([], x.dtype), name)
+
+
+def _uniform(shape: Any) -> tf.Tensor:
+    state, graph = system.state, _compat.root_graph()
+    if graph and not graph.get_collection(system.RANDOM_OPS):
+        graph.add_to_collection(system.RANDOM_OPS, True)
+    name = markers.SAME_SEED if state.identical_replicas else None
+    return tf.random.uniform(shape, seed=next(state.seeds) if state.seeds else None, name=name)

@@ -1,0 +1,49 @@
+"""Questions about the system, and its random seed."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+
+import tensorflow as tf
+
+from ipu_optim.cpu._engine import program, system
+from ipu_optim.cpu.config import (  # noqa: F401  (programs find these here too)
+    DeviceConnectionType,
+    ExecutionProfileType,
+    IPUConfig,
+    MergeRemoteBuffersBehaviour,
+    SchedulingAlgorithm,
+    SelectionOrder,
+    configure_ipu_system,
+)
+from ipu_optim.errors import IpuWarning
+
+
+def running_on_ipu_model() -> bool:
+    """Return False: the IPU Model is part of the SDK."""
+    return False
+
+
+def get_num_of_ipus_in_device(ipu_device: str, device: str = "cpu") -> int:
+    ordinal, configuration = system.ordinal_of(ipu_device), system.state.configuration
+    count = None if ordinal is None or configuration is None else dict(enumerate(configuration.ipus)).get(ordinal)
+    if count is None:
+        message = f"{ipu_device} has no known IPU count. Set IPUConfig.auto_select_ipus, and configure the system."
+        raise tf.errors.FailedPreconditionError(None, None, message)
+    return count
+
+
+def move_variable_initialization_to_cpu(graph: tf.Graph | None = None) -> None:
+    program.move_to_cpu(graph or tf.compat.v1.get_default_graph())
+
+
+def reset_ipu_seed(
+    seed: int, device: str = "/device:IPU:0", cpu_device: str = "cpu", experimental_identical_replicas: bool = False
+) -> None:
+    """Seed the `rand_ops` that are traced from now on."""
+    if tf.compat.v1.get_collection(system.RANDOM_OPS):
+        message = "On the CPU fallback, reset_ipu_seed does not reach ops that exist already. Call it earlier."
+        warnings.warn(message, IpuWarning, stacklevel=2)
+    system.state.seeds = itertools.count(seed % 2**20 * 2**10 + 1)
+    system.state.identical_replicas = experimental_identical_replicas

@@ -1,0 +1,30 @@
+"""The package's exception and warning types."""
+
+from __future__ import annotations
+
+import difflib
+from typing import Iterable
+
+
+class ConfigError(ValueError):
+    """A bad option. The message names the file (if any), the key, the value and the fix."""
+
+    ag_pass_through = True  # Under tf.function, AutoGraph would raise it again as another type.
+
+
+class BackendError(RuntimeError):
+    """The backend that was asked for, or that is installed, cannot be used."""
+
+
+class ConfigWarning(UserWarning):
+    """A setting that is honoured only in part, or whose results differ from its source's."""
+
+
+class IpuWarning(UserWarning):
+    """The program runs, but is likely to fail or to train wrongly on an IPU."""
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """Return a sentence that offers the nearest of the `known` names, or an empty string."""
+    close = difflib.get_close_matches(str(name).lower(), list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
