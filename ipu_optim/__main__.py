@@ -1,0 +1,3 @@
+from ipu_optim.cli import main
+
+main(prog_name="ipu-optim")

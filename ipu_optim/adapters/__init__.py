@@ -1,0 +1,1 @@
+"""The step behind the optimizer interfaces of TensorFlow and Keras."""

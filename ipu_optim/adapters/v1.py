@@ -1,0 +1,67 @@
+"""The step as a `tf.compat.v1.train.Optimizer`, the one kind that every pipeline accepts."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Iterable
+
+import tensorflow as tf
+
+from ipu_optim._compat import unannotated
+from ipu_optim.step import intake, variables
+from ipu_optim.step.step import Step, Supplied
+from ipu_optim.step.store import Store
+
+
+class StepOptimizer(tf.compat.v1.train.Optimizer):
+    """`compute_gradients` returns scaled gradients, and `apply_gradients` expects them."""
+
+    def __init__(self, store: Store, step: Callable[[], Step], supplied: Supplied, in_pipeline: bool) -> None:
+        super().__init__(use_locking=False, name="ipu_optim")
+        self._store, self._step, self._supplied, self._in_pipeline = store, step, supplied, in_pipeline
+        self._track_trackable(store, "step")
+
+    def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
+        """Return what to differentiate, for programs that take gradients with a tape of their own."""
+        step = self._step()
+        return step.scale_loss(loss, self._supplied.get("weight"), intake.scales_loss(step))
+
+    def compute_gradients(self, loss: Any, var_list: Any = None, *args: Any, **kwargs: Any) -> list[Any]:
+        step = self._step()
+        var_list = step.options.var_list if var_list is None else var_list
+        if callable(loss):
+            with tf.GradientTape() as tape:
+                scaled = self.scale_loss(loss())
+            weights = _some(variables.select(var_list, tape.watched_variables))
+            pairs = list(zip(tape.gradient(scaled, weights, kwargs.get("grad_loss")), weights))
+        else:
+            weights = _some(variables.select(var_list, variables.trainable))
+            pairs = super().compute_gradients(self.scale_loss(loss), weights, *args, **kwargs)
+        if step.options.weighted:
+            pairs.append((tf.reshape(tf.cast(self._supplied["weight"], tf.float32), []), step.weight_total))
+        return pairs
+
+    @unannotated
+    def apply_gradients(
+        self, grads_and_vars: Iterable[Any], global_step: Any = None, name: str | None = None
+    ) -> tf.Operation:
+        with tf.compat.v1.name_scope(name, self.get_name()):
+            step = self._step()
+            return intake.apply_gradients(step, grads_and_vars, self._supplied, global_step, self._in_pipeline)
+
+    def get_slot_names(self) -> list[str]:
+        return []  # The store has them, and a checkpoint must meet each only once.
+
+    def get_slot(self, var: Any, name: str) -> tf.Variable | None:
+        return self._store.get_slot(var, name)
+
+    def variables(self) -> list[tf.Variable]:
+        return self._store.variables()
+
+
+def _some(weights: list[tf.Variable]) -> list[tf.Variable]:
+    if not weights:
+        raise ValueError(
+            "The model has no trainable variable, so there is nothing to optimize. Use variables in its "
+            "stages, or leave the optimizer out to run inference."
+        )
+    return weights

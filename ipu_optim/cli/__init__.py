@@ -1,0 +1,25 @@
+"""The `ipu-optim` command. Each command imports TensorFlow only when it runs, so `--help` is quick."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import pkgutil
+from typing import Sequence
+
+import click
+
+from ipu_optim import __version__
+
+
+def _commands() -> Sequence[click.Command]:
+    """Each public module of this package defines the command of its name."""
+    names = [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
+    return [getattr(importlib.import_module(f"{__name__}.{name}"), name) for name in names]
+
+
+@click.group(commands=_commands(), context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__)
+def main() -> None:
+    """Optimizers for pipelined TensorFlow on Graphcore IPUs, and a CPU fallback to test them on."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")

@@ -1,0 +1,27 @@
+"""Adagrad (Duchi et al., 2011)."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from ipu_optim.registry import register
+from ipu_optim.schema import NonNegative
+from ipu_optim.step.rule import Parameter, UpdateRule
+
+
+@register("adagrad")
+def adagrad(
+    learning_rate: tf.Tensor, initial_accumulator_value: NonNegative = 0.1, epsilon: NonNegative = 0.0
+) -> UpdateRule:
+    """Adagrad: `a += g^2`, `w -= rate * g / (sqrt(a) + epsilon)`.
+
+    Args:
+        initial_accumulator_value: Where `a` starts.
+        epsilon: Added to the root. TensorFlow 1 has none, and Keras has 1e-7.
+    """
+
+    def update(w: Parameter, total: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        total = total + tf.square(w.gradient)
+        return w.value - learning_rate * tf.math.divide_no_nan(w.gradient, tf.sqrt(total) + epsilon), total
+
+    return UpdateRule("Adagrad", update, {"sum_of_squares": initial_accumulator_value}, squares=("sum_of_squares",))

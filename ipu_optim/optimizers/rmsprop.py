@@ -1,0 +1,46 @@
+"""RMSProp."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from ipu_optim.registry import register
+from ipu_optim.schema import Fraction, NonNegative, Positive
+from ipu_optim.step.rule import Parameter, UpdateRule
+
+
+@register("rmsprop")
+def rmsprop(
+    learning_rate: tf.Tensor,
+    decay: Fraction = 0.9,
+    momentum: Fraction = 0.0,
+    epsilon: Positive = 1e-10,
+    centered: bool = False,
+    initial_mean_square: NonNegative = 1.0,
+    epsilon_inside_root: bool = True,
+) -> UpdateRule:
+    """RMSProp as in TensorFlow 1: `a = momentum * a + rate * g / sqrt(rms + epsilon)`, `w -= a`.
+
+    Args:
+        decay: The decay of `rms`, the mean squared gradient. Keras calls it rho.
+        momentum: The share of the last step that the next one keeps.
+        epsilon: Keeps the denominator above zero.
+        centered: Subtract the squared mean gradient from `rms`.
+        initial_mean_square: Where `rms` starts. Keras starts it at 0.
+        epsilon_inside_root: If false, add epsilon to the root, as Keras 2 does without momentum.
+    """
+    slots = {"rms": initial_mean_square, **({"mg": 0.0} if centered else {}), **({"momentum": 0.0} if momentum else {})}
+
+    def update(w: Parameter, *values: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        state = dict(zip(slots, values))
+        spread = state["rms"] = decay * state["rms"] + (1 - decay) * tf.square(w.gradient)
+        if centered:
+            state["mg"] = decay * state["mg"] + (1 - decay) * w.gradient
+            spread = tf.maximum(spread - tf.square(state["mg"]), 0.0)  # Rounding can take it below zero.
+        root = tf.sqrt(spread + epsilon) if epsilon_inside_root else tf.sqrt(spread) + epsilon
+        step = learning_rate * w.gradient / root
+        if momentum:
+            step = state["momentum"] = momentum * state["momentum"] + step
+        return (w.value - step, *state.values())
+
+    return UpdateRule("RMSProp", update, slots, squares=("rms",))

@@ -1,0 +1,21 @@
+"""The replicas of an IPU device, or of the fallback. Under PopDist they span all processes."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+import tensorflow as tf
+
+from ipu_optim.backend import api
+
+
+class DeviceReplicas:
+    def mean(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        means = []
+        for tensor in tensors:  # One op each: they lie on different IPUs, and the compiler combines them.
+            with tf.compat.v1.colocate_with(tensor):
+                means.append(api().cross_replica_ops.cross_replica_mean(tensor))
+        return means
+
+    def count(self) -> tf.Tensor:
+        return api().cross_replica_ops.cross_replica_sum(tf.constant(1.0))

@@ -1,0 +1,63 @@
+"""From the mappings in a config to schedules, with lengths in epochs turned into steps."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Mapping, NamedTuple, Tuple
+
+from ipu_optim import schema
+from ipu_optim.errors import ConfigError, suggest
+from ipu_optim.schedules.decay import SCHEDULES, Schedule
+from ipu_optim.schedules.warmup import Warmup
+
+
+class RunLength(NamedTuple):
+    """What is known of a run's size."""
+
+    total_steps: int | None
+    num_examples: int | None
+    batch_size: int | None
+
+    def to_steps(self, key: str, epochs: Any) -> Any:
+        if self.num_examples is None or self.batch_size is None:
+            raise ConfigError(f"{key} is in epochs: also give num_examples, and batch_size (examples per update).")
+        if isinstance(epochs, (list, tuple)):
+            return [self.to_steps(key, each) for each in schema.convert(key, epochs, Tuple[float, ...])]
+        return round(schema.convert(key, epochs, schema.NonNegative) * self.num_examples / self.batch_size)
+
+
+def parse_schedule(given: Mapping[str, Any], length: RunLength, warmup: Warmup | None) -> Schedule:
+    given = dict(given)
+    name = given.pop("schedule", None)
+    cls = SCHEDULES.get(str(name).lower())
+    if cls is None:
+        hint = suggest(name, SCHEDULES)
+        schema.refuse("learning_rate.schedule", name, f"choose one of {', '.join(SCHEDULES)}.{hint}")
+    given = _in_steps(cls, "learning_rate", given, length)
+    if length.total_steps and "decay_steps" in {f.name for f in dataclasses.fields(cls)}:
+        delay = warmup.steps if warmup and warmup.mode == "shift" else 0
+        delay += schema.convert("learning_rate.offset", given.get("offset", 0), float)
+        if "decay_steps" not in given and delay >= length.total_steps:
+            schema.refuse("total_steps", length.total_steps, f"the decay only starts at step {delay:g}.")
+        given.setdefault("decay_steps", length.total_steps - delay)
+    return schema.parse_record(cls, "learning_rate", given, f"the {cls.name} schedule")
+
+
+def parse_warmup(given: Any, length: RunLength) -> Warmup:
+    if isinstance(given, Mapping):
+        given = _in_steps(Warmup, "warmup", given, length)
+    return schema.parse_record(Warmup, "warmup", given)
+
+
+def _in_steps(cls: type, key: str, given: Mapping[str, Any], length: RunLength) -> dict[str, Any]:
+    fields = dataclasses.fields(cls)
+    in_epochs = {f.metadata["epochs"]: f.name for f in fields if "epochs" in f.metadata}
+    owner = f"the {cls.name} schedule" if issubclass(cls, Schedule) else key
+    schema.check_keys(given, [*(f.name for f in fields), *in_epochs], owner, f"{key}.")
+    result = dict(given)
+    for epochs, steps in in_epochs.items():
+        if epochs in given:
+            if steps in given:
+                schema.refuse(f"{key}.{epochs}", given[epochs], f"{steps} is set too; keep one of them.")
+            result[steps] = length.to_steps(f"{key}.{epochs}", result.pop(epochs))
+    return result

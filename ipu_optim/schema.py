@@ -1,0 +1,158 @@
+"""Typed options: declared once, then checked, documented and written back from that declaration."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import math
+import re
+import reprlib
+from typing import Any, Callable, Mapping, NamedTuple, NoReturn, Sequence, Tuple, TypeVar
+
+import msgspec
+import numpy as np
+from typing_extensions import Annotated, Literal, get_args, get_origin, get_type_hints
+
+from ipu_optim.errors import ConfigError, suggest
+
+Positive = Annotated[float, msgspec.Meta(gt=0)]
+NonNegative = Annotated[float, msgspec.Meta(ge=0)]
+Fraction = Annotated[float, msgspec.Meta(ge=0, lt=1)]
+Count = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
+Steps = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+Patterns = Annotated[Tuple[str, ...], "regular expressions"]
+
+REQUIRED: Any = inspect.Parameter.empty
+"""The default of an option that has none. Unlike a bare field, it may follow fields with defaults."""
+Parser = Callable[[str, Any], Any]
+Record = TypeVar("Record")
+
+_FLOAT32 = np.finfo(np.float32)
+_declared: dict[type, tuple[Option, ...]] = {}
+
+
+class Option(NamedTuple):
+    name: str
+    type: Any = Any
+    default: Any = REQUIRED
+    doc: str = ""
+    parser: Parser | None = None
+    """Takes the key and the value, for an option that its type alone cannot check."""
+
+
+def option(default: Any, doc: str, *, parser: Parser | None = None, **metadata: Any) -> Any:
+    """Declare a field of a frozen dataclass as an option."""
+    return dataclasses.field(default=default, metadata={"doc": doc, "parser": parser, **metadata})
+
+
+def options_of(cls: type) -> tuple[Option, ...]:
+    """Return the options that a dataclass declares."""
+    if cls not in _declared:
+        hints = get_type_hints(cls, include_extras=True)
+        _declared[cls] = tuple(
+            Option(f.name, hints[f.name], f.default, f.metadata["doc"], f.metadata["parser"])
+            for f in dataclasses.fields(cls)
+        )
+    return _declared[cls]
+
+
+def refuse(key: str, value: object, problem: str) -> NoReturn:
+    short = reprlib.Repr()
+    short.maxstring = short.maxother = 80
+    raise ConfigError(f"{key}: {short.repr(value)} is not valid: {problem}")
+
+
+def convert(key: str, value: Any, annotation: Any) -> Any:
+    """Return `value` as the annotated type. Numbers may be quoted, and choices are in any letter case."""
+    if annotation is Any:
+        return value
+    given = value = value.tolist() if isinstance(value, (np.generic, np.ndarray)) else value
+    alternatives = (annotation, *get_args(annotation))
+    if Patterns in alternatives and value is not None:
+        return _patterns(key, value)
+    choices = [choice for a in alternatives if get_origin(a) is Literal for choice in get_args(a)]
+    if isinstance(value, str):
+        value = next((choice for choice in choices if str(choice).lower() == value.lower()), value)
+    try:
+        value = msgspec.convert(value, annotation, strict=False)
+    except (ValueError, OverflowError, msgspec.ValidationError) as error:
+        if choices:
+            refuse(key, given, f"choose one of {', '.join(map(repr, choices))}.{suggest(given, map(str, choices))}")
+        refuse(key, given, str(error).replace("`", "").replace("Expected", "expected") + ".")
+    except TypeError:  # A class that cannot be built from plain data.
+        if isinstance(annotation, type) and not isinstance(value, annotation):
+            refuse(key, given, f"expected a {annotation.__name__}.")
+    for number in value if isinstance(value, (tuple, list)) else (value,):
+        if isinstance(number, float) and not (math.isfinite(number) and abs(number) <= float(_FLOAT32.max)):
+            refuse(key, given, "expected a finite number that float32 can hold.")
+    return value
+
+
+def _patterns(key: str, value: Any) -> tuple[str, ...]:
+    patterns = convert(key, [value] if isinstance(value, str) else value, Tuple[str, ...])
+    for pattern in patterns:
+        try:
+            re.compile(pattern)
+        except (re.error, OverflowError, RecursionError) as error:
+            refuse(key, pattern, f"expected a regular expression ({error}).")
+    return tuple(patterns)
+
+
+def check_keys(given: Mapping[Any, Any], known: Sequence[str], owner: str, prefix: str = "") -> None:
+    for key, value in given.items():
+        if key not in known:
+            hint = suggest(key, known) or f" Its options are {', '.join(known)}."
+            refuse(f"{prefix}{key}", value, f"{owner} has no option {key!r}.{hint}")
+
+
+def parse(options: Sequence[Option], given: Mapping[Any, Any], owner: str, prefix: str = "") -> dict[str, Any]:
+    """Check `given` against `options`, and return every option's value."""
+    check_keys(given, [o.name for o in options], owner, prefix)
+    values = {}
+    for o in options:
+        if o.name in given:
+            key, value = prefix + o.name, given[o.name]
+            values[o.name] = o.parser(key, value) if o.parser else convert(key, value, o.type)
+    for o in options:
+        if values.setdefault(o.name, o.default) is REQUIRED:
+            raise ConfigError(f"{prefix}{o.name} is missing: {owner} needs it. {o.doc}".rstrip())
+    return values
+
+
+def parse_record(cls: type[Record], key: str, given: Any, owner: str | None = None) -> Record:
+    """Build a dataclass of options from the mapping found under `key`."""
+    if not isinstance(given, Mapping):
+        refuse(key, given, f"expected a mapping with keys among {', '.join(o.name for o in options_of(cls))}.")
+    return cls(**parse(options_of(cls), given, owner or key, f"{key}."))
+
+
+def changed(options: Sequence[Option], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the values that are not the defaults, as plain data."""
+    return {o.name: plain(values[o.name]) for o in options if key_of(values[o.name]) != key_of(o.default)}
+
+
+def plain(value: Any) -> Any:
+    """Turn records into dicts and tuples into lists. Variables and functions stay as they are."""
+    if isinstance(value, Settings):
+        return value.to_config()
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    return [plain(item) for item in value] if isinstance(value, (tuple, list)) else value
+
+
+def key_of(value: Any) -> Any:
+    """Return a hashable stand-in that compares data by value, and variables and functions by identity."""
+    value = plain(value)
+    if isinstance(value, dict):
+        return frozenset((key, key_of(item)) for key, item in value.items())
+    if isinstance(value, list):
+        return tuple(map(key_of, value))
+    by_value = value is None or isinstance(value, (str, int, float)) or inspect.ismethod(value)
+    return value if by_value else ("object", id(value))
+
+
+class Settings:
+    """Base of the frozen dataclasses whose fields are options."""
+
+    def to_config(self) -> dict[str, Any]:
+        return changed(options_of(type(self)), vars(self))

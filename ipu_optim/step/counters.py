@@ -1,0 +1,75 @@
+"""The scalar state of a step."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+import tensorflow as tf
+
+from ipu_optim.backend import report
+from ipu_optim.step import variables
+from ipu_optim.step.options import Options
+from ipu_optim.step.store import Store
+
+
+class Counters:
+    """The variables behind `metrics`. Counts are int32, the widest integer of an IPU."""
+
+    def __init__(self, options: Options, store: Store) -> None:
+        def scalar(name: str, value: float = 0, dtype: tf.DType = tf.int32) -> tf.Variable:
+            return store._keep(name, variables.create(f"ipu_optim/{name}", value, dtype))
+
+        self._options = options
+        dynamic = options.dynamic_scale
+        self.metrics = {
+            "applied_steps": scalar("applied_steps"),
+            "skipped_steps": scalar("skipped_steps"),
+            "loss_scale": scalar("loss_scale", dynamic.initial if dynamic else options.loss_scale, tf.float32),
+            "learning_rate": scalar("learning_rate", dtype=tf.float32),
+        }
+        if options.skips or options.clip_norm:
+            self.metrics["gradient_norm"] = scalar("gradient_norm", dtype=tf.float32)
+        if options.skips or options.weighted:
+            self.metrics["consecutive_skipped_steps"] = scalar("consecutive_skipped_steps")
+        if dynamic:
+            self._finite_streak = scalar("finite_streak")
+
+    def loss_scale(self) -> float | tf.Tensor:
+        return self.metrics["loss_scale"].read_value() if self._options.dynamic_scale else self._options.loss_scale
+
+    def count(
+        self, applied: tf.Tensor | None, rate: tf.Tensor, norm: tf.Tensor | None, steps: Sequence[tf.Variable]
+    ) -> list[tf.Operation]:
+        """Record an update. `applied` is None where updates cannot be skipped."""
+        metrics = self.metrics
+        one = 1 if applied is None else tf.cast(applied, tf.int32)
+        done = [step.assign_add(tf.cast(one, step.dtype)) for step in (metrics["applied_steps"], *steps)]
+        done.append(metrics["learning_rate"].assign(rate))
+        if not self._options.dynamic_scale:  # A checkpoint may have brought another run's scale.
+            done.append(metrics["loss_scale"].assign(self._options.loss_scale))
+        if norm is not None:
+            done.append(metrics["gradient_norm"].assign(norm))
+        if applied is not None:
+            run = tf.where(applied, 0, metrics["consecutive_skipped_steps"] + 1)
+            stalled = tf.logical_and(run > 0, tf.equal(run % self._options.stall_after, 0))
+            done += [
+                metrics["skipped_steps"].assign_add(1 - one),
+                metrics["consecutive_skipped_steps"].assign(run),
+                report(stalled, _STALLED, run),
+            ]
+        return done
+
+    def rescale(self, scale: tf.Tensor, finite: tf.Tensor, informative: tf.Tensor | None) -> list[tf.Operation]:
+        """Move a dynamic scale on, unless the update held no examples and so says nothing about it."""
+        assert self._options.dynamic_scale
+        streak = self._finite_streak.read_value()
+        new = self._options.dynamic_scale.advance(scale, streak, finite)
+        if informative is not None:
+            new = tf.where(informative, new[0], scale), tf.where(informative, new[1], streak)
+        return [self.metrics["loss_scale"].assign(new[0]), self._finite_streak.assign(new[1])]
+
+
+_STALLED = (
+    "Training has stalled. Look for a NaN in the data or the model, a fixed loss scale that is too high, "
+    "or weights of zero. Updates skipped in a row"
+)

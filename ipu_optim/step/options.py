@@ -1,0 +1,175 @@
+"""The options that every factory has."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Mapping, Optional, Tuple
+
+import tensorflow as tf
+from typing_extensions import Literal
+
+from ipu_optim import _compat, schedules, schema
+from ipu_optim.errors import ConfigError
+from ipu_optim.schema import Count, NonNegative, Patterns, Positive, Steps, option, refuse
+from ipu_optim.step import variables
+from ipu_optim.step.averaging import parse_moving_average
+from ipu_optim.step.loss_scale import DynamicLossScale, parse_loss_scale
+
+Output = Optional[Literal["loss", "learning_rate", "global_step", "weight"]]
+StateDType = Literal["float32", "float16", "bfloat16"]
+
+
+def _learning_rate(key: str, value: Any) -> Any:
+    if value is None or isinstance(value, Mapping) or callable(value):
+        return value
+    if variables.is_variable(value):
+        if value.shape != () or not tf.as_dtype(value.dtype).is_floating:
+            refuse(key, value, "a variable must hold one floating-point number.")
+        return variables.unwrap(value)
+    if tf.is_tensor(value):
+        if not _compat.is_eager_tensor(value):
+            refuse(
+                key,
+                value,
+                "a pipeline cannot capture a tensor. Pass it in the pipeline's inputs, return it from the "
+                "last stage, and set outputs=('learning_rate', 'loss').",
+            )
+        value = value.numpy()
+    return schema.convert(key, value, NonNegative)
+
+
+def _outputs(key: str, value: Any) -> tuple[Any, ...]:
+    items = schema.convert(key, [value] if isinstance(value, str) else value, Tuple[Any, ...])
+    names = [schema.convert(key, item, Output) for item in items]
+    named = [name for name in names if name]
+    if "loss" not in named or len(set(named)) != len(named):
+        refuse(key, value, "name 'loss' once, and any other output at most once.")
+    while names[-1] is None:
+        names.pop()
+    return tuple(names)
+
+
+def _state_dtype(key: str, value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(slot): _dtype(f"{key}.{slot}", dtype) for slot, dtype in value.items()}
+    return _dtype(key, value)
+
+
+def _dtype(key: str, value: Any) -> str:
+    return schema.convert(key, value.name if isinstance(value, tf.DType) else value, StateDType)
+
+
+def _var_list(key: str, value: Any) -> Any:
+    if value is None or callable(value):
+        return value
+    items = list(value) if isinstance(value, (list, tuple)) else [value]
+    if not items or not all(isinstance(item, str) or variables.is_variable(item) for item in items):
+        refuse(key, value, "give at least one variable or regular expression, or a function that returns them.")
+    schema.convert(key, [item for item in items if isinstance(item, str)], Patterns)
+    return tuple(map(variables.unwrap, items))
+
+
+def _global_step(key: str, value: Any) -> Any:
+    if value is not None and not (variables.is_variable(value) and value.shape == ()):
+        refuse(key, value, "give a scalar variable.")
+    return variables.unwrap(value)
+
+
+@dataclass(frozen=True, eq=False)
+class Options(schema.Settings):
+    learning_rate: Any = option(
+        None,
+        "A number, a variable, a function of the step, or a schedule. Left out if the last stage supplies it.",
+        parser=_learning_rate,
+    )
+    warmup_steps: Steps = option(0, "A linear ramp from 0, after which the schedule starts at its step 0.")
+    warmup: Any = option(None, "The options of any other ramp.")
+    first_step: Steps = option(0, "The step at which the first update reads the schedule.")
+    total_steps: Optional[Count] = option(None, "The run's length, where a schedule without decay_steps ends.")
+    num_examples: Optional[Count] = option(None, "Examples per epoch, for lengths in epochs.")
+    batch_size: Optional[Count] = option(None, "Examples per update over all replicas, for lengths in epochs.")
+    outputs: Any = option(
+        ("loss",),
+        "What the last stage returns, by position: loss, learning_rate, global_step, weight, or None to ignore.",
+        parser=_outputs,
+    )
+    loss_scale: Any = option(1.0, "A number, dynamic, or a dynamic scale's options.", parser=parse_loss_scale)
+    skip_nonfinite: Optional[bool] = option(
+        None, "Skip an update whose gradients are not finite. On with a dynamic scale, else off."
+    )
+    stall_after: Count = option(50, "Report each time that this many more updates in a row were skipped.")
+    gradient_accumulation_count: Optional[Count] = option(
+        None, "Micro-batches per update and replica. Unset, the gradient is used as it was accumulated."
+    )
+    reduction: Literal["mean", "sum"] = option("mean", "Whether those micro-batches are averaged or summed.")
+    replicas: Optional[Count] = option(None, "The total number of replicas, to be checked against the device.")
+    scale_learning_rate: Literal["none", "linear", "sqrt"] = option(
+        "none", "Multiply the rate by the number of replicas, or by its root."
+    )
+    clip_norm: Optional[Positive] = option(None, "The largest norm of all true gradients together.")
+    clip_tensor_norm: Optional[Positive] = option(None, "The largest norm of each true gradient.")
+    clip_value: Optional[Positive] = option(None, "The largest magnitude of each element of a true gradient.")
+    weight_decay: NonNegative = option(0.0, "Decoupled in adamw and lamb, L2 on the true gradient elsewhere.")
+    exclude_from_weight_decay: Patterns = option((), "Regular expressions, searched in variable names.")
+    master_weights: bool = option(False, "Keep a float32 copy of 16-bit weights, so that small updates add up.")
+    state_dtype: Any = option(
+        "float32", "How the optimizer's state is stored: a dtype, or one per slot name.", parser=_state_dtype
+    )
+    outline_updates: bool = option(False, "On an IPU, share the update's code among weights of one shape.")
+    moving_average: Any = option(
+        None, "The decay of a moving average of the weights, or its options.", parser=parse_moving_average
+    )
+    var_list: Any = option(
+        None,
+        "What trains: variables, regular expressions on names, or a function that returns variables.",
+        parser=_var_list,
+    )
+    global_step: Any = option(None, "A variable to advance with each applied update.", parser=_global_step)
+
+    @classmethod
+    def resolve(cls, values: Mapping[str, Any]) -> Options:
+        """Build the options from values that were checked one by one, and check them together."""
+        options = cls(**values)
+        length = schedules.RunLength(options.total_steps, options.num_examples, options.batch_size)
+        if options.warmup is not None:
+            if options.warmup_steps:
+                refuse("warmup_steps", options.warmup_steps, "warmup is set too; keep one of them.")
+            options = dataclasses.replace(options, warmup=schedules.parse_warmup(options.warmup, length))
+        if isinstance(options.learning_rate, Mapping):
+            schedule = schedules.parse_schedule(options.learning_rate, length, options.ramp)
+            options = dataclasses.replace(options, learning_rate=schedule)
+        options._check()
+        return options
+
+    @property
+    def ramp(self) -> schedules.Warmup | None:
+        return self.warmup or (schedules.Warmup(self.warmup_steps) if self.warmup_steps else None)
+
+    @property
+    def dynamic_scale(self) -> DynamicLossScale | None:
+        return self.loss_scale if isinstance(self.loss_scale, DynamicLossScale) else None
+
+    @property
+    def skips(self) -> bool:
+        return bool(self.skip_nonfinite or self.dynamic_scale)
+
+    @property
+    def weighted(self) -> bool:
+        return "weight" in self.outputs
+
+    def _check(self) -> None:
+        if "learning_rate" in self.outputs:
+            for key in ("learning_rate", "warmup_steps", "warmup", "first_step"):
+                if key in self.to_config():
+                    problem = "outputs says that the last stage supplies the rate. Remove one of the two."
+                    refuse(key, schema.plain(getattr(self, key)), problem)
+        elif self.learning_rate is None:
+            raise ConfigError(
+                "learning_rate is missing: set it, or return the rate from the last stage and say where, "
+                "as in outputs=('learning_rate', 'loss')."
+            )
+        if self.dynamic_scale and self.skip_nonfinite is False:
+            refuse("skip_nonfinite", False, "a dynamic loss scale overflows by design. Remove it, or fix the scale.")
+        if self.weighted and self.reduction == "sum":
+            refuse("reduction", "sum", "a 'weight' output asks for a weighted mean. Remove one of the two.")

@@ -1,0 +1,106 @@
+"""The order of a step."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping, Sequence
+
+import tensorflow as tf
+
+from ipu_optim import replicas
+from ipu_optim.backend import require_visible_overflow
+from ipu_optim.step import clipping, rate, variables
+from ipu_optim.step.algorithm import Algorithm
+from ipu_optim.step.counters import Counters
+from ipu_optim.step.options import Options
+from ipu_optim.step.store import Store
+from ipu_optim.step.update import Update
+
+Supplied = Mapping[str, Any]
+"""The last stage's outputs, by the names that the `outputs` option gives them."""
+
+
+class Step:
+    """The step and its state, in one graph or in the eager context."""
+
+    def __init__(self, algorithm: Algorithm, options: Options, store: Store) -> None:
+        self.options, self.store = options, store
+        self.counters = Counters(options, store)
+        self.update = Update(algorithm, options, store)
+        # Only gradients are accumulated over micro-batches, so the weights' total travels as this one's.
+        self.weight_total = store._keep("weight", variables.create("ipu_optim/weight")) if options.weighted else None
+
+    def scale_loss(self, loss: tf.Tensor, weight: Any = None, scaled: bool = True) -> tf.Tensor:
+        """Return what to differentiate for one micro-batch."""
+        if weight is not None:
+            loss = tf.cast(loss, tf.float32) * tf.stop_gradient(tf.cast(weight, tf.float32))
+        if scaled and (self.options.dynamic_scale or self.options.loss_scale != 1):
+            loss = tf.cast(loss, tf.float32) * self.counters.loss_scale()
+        return loss
+
+    def apply(
+        self,
+        gradients: Sequence[tf.Tensor],
+        weights: Sequence[tf.Variable],
+        supplied: Supplied,
+        global_steps: Sequence[tf.Variable],
+        scaled: bool = True,
+    ) -> tf.Operation:
+        """Make one update from one replica's float32 sums of scaled gradients.
+
+        With a weight output, the last gradient is the weights' total.
+        """
+        options, engine = self.options, replicas.current()
+
+        # Average over replicas.
+        gradients = engine.mean(gradients)
+
+        # Unscale: so far only a factor, which waits for the clipping factor to save a pass over the gradients.
+        scale = self.counters.loss_scale() if scaled else 1.0
+        if options.weighted:
+            *gradients, total = gradients
+            factor, informative = tf.math.divide_no_nan(1.0, scale * total), tf.not_equal(total, 0.0)
+        else:
+            averaged = options.gradient_accumulation_count if options.reduction == "mean" else None
+            factor, informative = 1 / (scale * (averaged or 1)), None
+
+        # Check. The norm is finite only if every element is, on every replica.
+        norm = factor * clipping.norm(*gradients) if options.skips or options.clip_norm else None
+        finite = tf.math.is_finite(norm) if options.skips else None
+        conditions = [c for c in (finite, informative) if c is not None]
+        applied = tf.reduce_all(conditions) if conditions else None
+
+        # Clip, and update.
+        if options.clip_norm:
+            factor = factor * clipping.shrinkage(norm, options.clip_norm)
+        learning_rate = self._learning_rate(supplied, engine)
+        function = self.update.function_for(weights)
+
+        def update() -> tf.Tensor:
+            true_gradients = clipping.scale_and_clip(gradients, factor, options)
+            return function(learning_rate, *true_gradients)
+
+        done = update() if applied is None else tf.cond(applied, update, lambda: tf.constant(False))
+
+        # Count.
+        with tf.control_dependencies([done]):
+            counted = self.counters.count(applied, learning_rate, norm, global_steps)
+            if options.dynamic_scale and scaled:
+                require_visible_overflow()
+                counted += self.counters.rescale(scale, finite, informative)
+        return tf.group(counted)
+
+    def _learning_rate(self, supplied: Supplied, engine: replicas.Replicas) -> tf.Tensor:
+        options = self.options
+        if "learning_rate" in supplied:
+            value = tf.cast(supplied["learning_rate"], tf.float32)
+        else:
+            step = supplied.get("global_step", self.counters.metrics["applied_steps"])
+            step = tf.convert_to_tensor(step)
+            value = rate.on_device(options, step + options.first_step if options.first_step else step)
+        value = tf.reshape(value, [])
+        if "learning_rate" in supplied or "global_step" in supplied:  # It may come from each replica's data.
+            (value,) = engine.mean([value])
+        if options.replicas or options.scale_learning_rate != "none":
+            count = replicas.checked_count(engine, options.replicas)
+            value = value * count ** {"none": 0.0, "linear": 1.0, "sqrt": 0.5}[options.scale_learning_rate]
+        return value

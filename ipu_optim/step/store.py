@@ -1,0 +1,66 @@
+"""Optimizer state as `tf.train.Checkpoint` sees it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from ipu_optim import _compat
+from ipu_optim.step import variables
+
+
+class Store(_compat.Trackable):
+    """Holds scalars by name and per-weight state as slots, in the layout of a stock optimizer.
+
+    A checkpoint may be restored before the state exists: values are filled in as it is created.
+    """
+
+    def __init__(self) -> None:
+        self._scalars: dict[str, tf.Variable] = {}
+        self._slots: dict[tuple[int, str], tuple[tf.Variable, tf.Variable]] = {}
+        self._pending: dict[tuple[int, str], tuple[Any, Any]] = {}
+
+    def get_slot_names(self) -> list[str]:
+        """Return the names of the state that is kept per weight."""
+        return sorted({name for _, name in self._slots})
+
+    def get_slot(self, var: Any, name: str) -> tf.Variable | None:
+        """Return one piece of a weight's state, or None if there is none."""
+        entry = self._slots.get((id(variables.unwrap(var)), name))
+        return entry[1] if entry else None
+
+    def variables(self) -> list[tf.Variable]:
+        """Return all the state that exists so far."""
+        return [*self._scalars.values(), *(slot for _, slot in self._slots.values())]
+
+    def _keep(self, name: str, variable: tf.Variable) -> tf.Variable:
+        self._scalars[name] = variable
+        with tf.init_scope():
+            self._track_trackable(variable, name, overwrite=True)
+        return variable
+
+    def _keep_slot(self, weight: tf.Variable, name: str, slot: tf.Variable) -> tf.Variable:
+        key = (id(weight), name)
+        self._slots[key] = (weight, slot)  # Holding the weight keeps its id unique.
+        if key in self._pending:
+            with tf.init_scope():
+                self._pending.pop(key)[1].restore(slot)
+        return slot
+
+    def _slot(self, weight: tf.Variable, name: str) -> tf.Variable:
+        """Return a float32 slot, which starts at zero."""
+        slot = self.get_slot(weight, name)
+        if slot is None:
+            slot = variables.create(f"{variables.name_of(weight)}/{name}", like=weight)
+            self._keep_slot(weight, name, slot)
+        return slot
+
+    def _create_or_restore_slot_variable(self, slot_variable_position: Any, slot_name: str, variable: Any) -> None:
+        """TensorFlow calls this for each slot in a checkpoint that it restores."""
+        slot = self.get_slot(variable, slot_name)
+        if slot is None:
+            weight = variables.unwrap(variable)
+            self._pending[id(weight), slot_name] = (weight, slot_variable_position)
+        else:
+            slot_variable_position.restore(slot)

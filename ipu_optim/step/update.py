@@ -1,0 +1,118 @@
+"""Applying true gradients: weight decay, float32 copies, the optimizer itself, and the moving average."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Sequence
+
+import tensorflow as tf
+
+from ipu_optim import _compat
+from ipu_optim.step import averaging, variables
+from ipu_optim.step.algorithm import Algorithm
+from ipu_optim.step.options import Options
+from ipu_optim.step.rule import UpdateRule
+from ipu_optim.step.store import Store
+
+
+class Update:
+    """Traces the update once per set of weights, and calls that function from then on.
+
+    An optimizer takes its rate as a tensor when it is built, and owns its state. Tracing it once is what
+    lets any optimizer keep that state when the program around it is traced again.
+    """
+
+    def __init__(self, algorithm: Algorithm, options: Options, store: Store) -> None:
+        self._algorithm, self._options, self._store = algorithm, options, store
+        self._functions: dict[tuple[int, ...], Callable[..., Any]] = {}
+        self._first_optimizer: Any = None
+        self._names: set[str] = set()
+        self._weights: dict[int, tf.Variable] = {}
+        if options.moving_average:
+            count = variables.create("ipu_optim/averaged_steps", dtype=tf.int32)
+            self.averaged_steps = store._keep("averaged_steps", count)
+
+    @property
+    def weights(self) -> list[tf.Variable]:
+        return list(self._weights.values())
+
+    def function_for(self, weights: Sequence[tf.Variable]) -> Callable[..., Any]:
+        """Return a function of the rate and each weight's float32 gradient. Creates the state if need be."""
+        key = tuple(map(id, weights))
+        if key not in self._functions:
+            self._weights.update(zip(key, weights))
+
+            def update(rate: tf.Tensor, *gradients: tf.Tensor) -> tf.Tensor:
+                self._trace(rate, gradients, weights)
+                return tf.constant(True)
+
+            specs = [tf.TensorSpec(shape, tf.float32) for shape in ((), *(w.shape for w in weights))]
+            self._functions[key] = tf.function(update, autograph=False).get_concrete_function(*specs)
+        return self._functions[key]
+
+    def _trace(self, rate: tf.Tensor, gradients: Sequence[tf.Tensor], weights: Sequence[tf.Variable]) -> None:
+        with variables.creating_state() as created:
+            optimizer = self._algorithm.build(rate, self._options)
+            self._first_optimizer = self._first_optimizer or optimizer
+            _compat.share_state(self._first_optimizer, optimizer)
+            targets = [self._target(weight, isinstance(optimizer, UpdateRule)) for weight in weights]
+            self._start_average(weights)
+            optimizer.apply_gradients([(self._decayed(g, t), t) for g, t in zip(gradients, targets)])
+            for weight, target in zip(weights, targets):
+                if target is not weight:
+                    weight.assign(tf.cast(target, weight.dtype), read_value=False)
+            self._advance_average(weights, targets)
+        self._adopt(optimizer, weights, targets, created)
+
+    def _target(self, weight: tf.Variable, computes_in_float32: bool) -> tf.Variable:
+        """Return the variable that the optimizer updates: the weight, or a float32 copy of it."""
+        keep = self._options.master_weights
+        if weight.dtype == tf.float32 or (computes_in_float32 and not keep):
+            return weight
+        master = self._store._slot(weight, variables.MASTER_SUFFIX[1:])
+        value = tf.cast(weight, tf.float32)
+        if keep:  # The copy follows the weight wherever that was initialized, restored or assigned.
+            value = tf.where(tf.equal(tf.cast(master, weight.dtype), weight), master, value)
+        master.assign(value, read_value=False)
+        return master
+
+    def _decayed(self, gradient: tf.Tensor, weight: tf.Variable) -> tf.Tensor:
+        decay, excluded = self._options.weight_decay, self._options.exclude_from_weight_decay
+        if not decay or self._algorithm.decays or variables.matches(variables.name_of(weight), excluded):
+            return gradient
+        return gradient + decay * tf.cast(weight, tf.float32)
+
+    def _start_average(self, weights: Sequence[tf.Variable]) -> None:
+        if self._options.moving_average:
+            first = tf.equal(self.averaged_steps, 0)
+            for weight in weights:
+                average = self._store._slot(weight, averaging.SLOT)
+                average.assign(tf.where(first, tf.cast(weight, tf.float32), average), read_value=False)
+
+    def _advance_average(self, weights: Sequence[tf.Variable], targets: Sequence[tf.Variable]) -> None:
+        if self._options.moving_average:
+            share = 1 - self._options.moving_average.decay_at(self.averaged_steps)
+            for weight, target in zip(weights, targets):
+                average = self._store._slot(weight, averaging.SLOT)
+                average.assign_add(share * (tf.cast(target, tf.float32) - average), read_value=False)
+            self.averaged_steps.assign_add(1, read_value=False)
+
+    def _adopt(
+        self,
+        optimizer: Any,
+        weights: Sequence[tf.Variable],
+        targets: Sequence[tf.Variable],
+        created: Sequence[tuple[str, tf.Variable]],
+    ) -> None:
+        """Put what the optimizer created in the store: slots under their weights, the rest by name."""
+        slots = set()
+        for name in optimizer.get_slot_names():
+            for weight, target in zip(weights, targets):
+                slot = optimizer.get_slot(target, name)
+                if slot is not None:
+                    slots.add(id(self._store._keep_slot(weight, name, slot)))
+        for name, variable in created:
+            if id(variable) not in slots:
+                while name in self._names:
+                    name += "_"
+                self._names.add(name)
+                self._store._keep(name, variable)

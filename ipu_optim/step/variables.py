@@ -1,0 +1,107 @@
+"""Finding, naming and creating variables."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from typing import Any, Callable, Iterable, Iterator, Sequence
+
+import tensorflow as tf
+
+from ipu_optim import _compat
+
+MASTER_SUFFIX = "/master"
+
+
+def unwrap(value: Any) -> Any:
+    """Return the `tf.Variable` inside a Keras variable, and anything else as it is."""
+    if type(value).__name__ == "AutoCastVariable":  # Keras 2, which reads it in the layer's dtype.
+        return value._variable
+    if type(value).__module__.startswith("keras.") and isinstance(getattr(value, "_value", None), tf.Variable):
+        return value._value
+    return value
+
+
+def is_variable(value: Any) -> bool:
+    return isinstance(unwrap(value), tf.Variable)
+
+
+def name_of(variable: tf.Variable) -> str:
+    """Return a variable's name without `:0`. A float32 copy goes by the name of its weight."""
+    return re.sub(rf"({MASTER_SUFFIX}(_\d+)?)?(:\d+)?$", "", variable.name, count=1)
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(re.search(pattern, name) or re.search(pattern, f"{name}:0") for pattern in patterns)
+
+
+def trainable() -> list[tf.Variable]:
+    """Return the trainable variables that the program has used so far.
+
+    Eager variables are in no collection, so inside a function they are those that its graph has read.
+    """
+    found = {id(v): v for v in tf.compat.v1.trainable_variables()} if _compat.root_graph() else {}
+    for graph in _compat.enclosing_graphs():
+        if graph.building_function:
+            found.update((id(v), v) for v, _ in _compat.variables_read_by(graph) if v.trainable)
+    return list(found.values())
+
+
+def select(var_list: Any, candidates: Callable[[], Sequence[tf.Variable]]) -> list[tf.Variable]:
+    """Resolve a `var_list`: nothing, variables, patterns on names, or a function that returns variables."""
+    chosen = var_list() if callable(var_list) else var_list
+    if chosen is None:
+        return list(candidates())
+    found: dict[int, tf.Variable] = {}
+    for item in tf.nest.flatten(chosen):
+        if not isinstance(item, str):
+            found[id(unwrap(item))] = unwrap(item)
+            continue
+        named = [v for v in candidates() if matches(name_of(v), [item])]
+        if not named:
+            names = ", ".join(name_of(v) for v in candidates()[:20]) or "none"
+            raise ValueError(f"var_list: {item!r} matches no trainable variable. The model has: {names}.")
+        found.update((id(v), v) for v in named)
+    return list(found.values())
+
+
+def check_supported(variable: tf.Variable) -> None:
+    if not _compat.is_resource_variable(variable):
+        raise TypeError(
+            f"{getattr(variable, 'name', variable)} is not a resource variable, the only kind that an IPU has. "
+            "Call tf.compat.v1.enable_resource_variables() before building the model."
+        )
+    if variable.dtype.base_dtype not in (tf.float32, tf.float16, tf.bfloat16):
+        raise TypeError(
+            f"{name_of(variable)} is {variable.dtype.name}. Use float32, float16 or bfloat16 weights: "
+            "updates are computed in float32, the widest type of an IPU."
+        )
+
+
+@contextlib.contextmanager
+def creating_state() -> Iterator[list[tuple[str, tf.Variable]]]:
+    """Create plain untrainable variables outside any function, and list them by the names asked for."""
+    created: list[tuple[str, tf.Variable]] = []
+    strategy = tf.distribute.get_strategy() if tf.distribute.has_strategy() else None
+
+    def creator(next_creator: Callable[..., tf.Variable], **kwargs: Any) -> tf.Variable:
+        value = kwargs["initial_value"]
+        if tf.is_tensor(value) and tf.get_static_value(value) is not None:
+            kwargs["initial_value"] = tf.get_static_value(value)  # A constant must leave its function too.
+        with tf.init_scope(), contextlib.ExitStack() as stack:
+            if strategy:
+                stack.enter_context(tf.device(strategy.extended.parameter_devices[0]))
+            variable = next_creator(**{**kwargs, "trainable": False, "use_resource": True})
+        created.append((kwargs.get("name") or "variable", variable))
+        return variable
+
+    with _compat.sole_variable_creator(creator):
+        yield created
+
+
+def create(name: str, value: float = 0, dtype: tf.DType = tf.float32, like: Any = None) -> tf.Variable:
+    """Create a scalar, or a variable with the shape and place of `like`, under exactly this name."""
+    with creating_state(), tf.init_scope(), tf.compat.v1.get_default_graph().name_scope(None):
+        shape = [] if like is None else like.shape
+        with contextlib.nullcontext() if like is None else tf.device(like.device):
+            return tf.Variable(lambda: tf.fill(shape, tf.constant(value, dtype)), name=name, dtype=dtype)

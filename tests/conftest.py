@@ -1,0 +1,34 @@
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+import hypothesis
+import pytest
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def unconfigured_system():
+    from ipu_optim import ipu
+
+    ipu.config.reset_ipu_configuration()
+
+
+@pytest.fixture(params=["graph", "function"])
+def mode(request):
+    """A Session on a graph, or eager mode with tf.function."""
+    return request.param
+
+
+@pytest.fixture
+def scratch_registry(monkeypatch):
+    """Lets a test register optimizers without leaving them behind."""
+    import ipu_optim
+    from ipu_optim import registry
+
+    ipu_optim.available()
+    monkeypatch.setattr(registry, "_factories", dict(registry._factories))
