@@ -3,6 +3,8 @@
 The new function takes each replica's arguments in turn, and returns each replica's results in turn. Plain
 nodes are copied once per replica. Control flow in which replicas meet, at a feed or a sum, stays one node
 that carries all of them. Nothing waits on another thread, so a run is deterministic and cannot deadlock.
+
+An op that talks to other processes runs once, on the first replica's inputs, and all replicas get its results.
 """
 
 from __future__ import annotations
@@ -17,7 +19,11 @@ _PER_VALUE_ATTRS = ("T", "Tin", "Tout", "output_shapes")
 
 
 def meets(node: Any) -> bool:
-    return node.op in _ORDERED or markers.kind(node) == markers.SUM
+    return node.op in _ORDERED or markers.kind(node) == markers.SUM or _is_per_process(node)
+
+
+def _is_per_process(node: Any) -> bool:
+    return bool(node.op.startswith(("Collective", "Horovod")))
 
 
 def _is_local(node: Any) -> bool:
@@ -63,6 +69,7 @@ class Lockstep:
         new.signature.name, new.signature.is_stateful = system.unique_name("lockstep"), True
         nodes = {node.name: node for node in source.node_def}
         shared = {name for name, node in nodes.items() if self._meets(node) and not meets(node)}
+        single = {name for name, node in nodes.items() if _is_per_process(node)}
 
         def rename(reference: str, replica: int) -> str:
             name, *port = reference.lstrip("^").split(":")
@@ -74,7 +81,7 @@ class Lockstep:
                 return mark + ":".join([f"all_{name}", *port])
             if mark and name in nodes and nodes[name].op in _ORDERED:  # Wait until every replica had its turn.
                 replica = self._replicas[-1]
-            return mark + ":".join([f"r{replica}_{name}", *port])
+            return mark + ":".join([f"r{0 if name in single else replica}_{name}", *port])
 
         for replica in self._replicas:
             for argument in source.signature.input_arg:
@@ -85,9 +92,10 @@ class Lockstep:
                 new.signature.output_arg[-1].name = f"r{replica}_{result.name}"
                 new.ret[f"r{replica}_{result.name}"] = rename(source.ret[result.name], replica)
         for name, node in nodes.items():
-            new.node_def.extend([self._share(node, rename)] if name in shared else self._copy(node, rename))
+            copies = [self._share(node, rename)] if name in shared else self._copy(node, rename)
+            new.node_def.extend(copies[:1] if name in single else copies)
         for name in source.control_ret.values():
-            for target in [f"all_{name}"] if name in shared else (f"r{r}_{name}" for r in self._replicas):
+            for target in dict.fromkeys(rename(name, replica) for replica in self._replicas):
                 new.signature.control_output.append(target)
                 new.control_ret[target] = target
         return new
