@@ -5,6 +5,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 import hypothesis
 import pytest
 
+from tests.shared import private_network
+
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
@@ -32,3 +34,10 @@ def scratch_registry(monkeypatch):
 
     ipu_optim.available()
     monkeypatch.setattr(registry, "_factories", dict(registry._factories))
+
+
+@pytest.fixture
+def network():
+    """The start of a command line. Programs that are run with it share a network that has only loopback."""
+    with private_network() as prefix:
+        yield prefix

@@ -1,6 +1,9 @@
 """Reference data that is kept beside the repository."""
 
+import contextlib
 import json
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -25,3 +28,27 @@ def python(*args, check=True, **kwargs):
     done = subprocess.run([sys.executable, *map(str, args)], capture_output=True, text=True, timeout=600, **kwargs)
     assert not check or done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
     return done
+
+
+_LOOPBACK_UP = """
+import fcntl, socket, struct, sys
+fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH14x", b"lo", 1))  # SIOCSIFFLAGS, IFF_UP
+print("up", flush=True)
+sys.stdin.read()
+"""
+
+
+@contextlib.contextmanager
+def private_network():
+    """Yield the start of a command line that runs a program where loopback is the only interface.
+
+    TensorFlow's and Horovod's servers listen on every interface that they can see.
+    """
+    if not (shutil.which("unshare") and shutil.which("nsenter")):
+        pytest.skip("needs unshare and nsenter, to keep servers on loopback")
+    root = os.geteuid() == 0
+    command = ["unshare", "-n" if root else "-rn", sys.executable, "-c", _LOOPBACK_UP]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        if not holder.stdout.readline():
+            pytest.skip("needs a network namespace, to keep servers on loopback")
+        yield ["nsenter", f"--target={holder.pid}", "--net", *([] if root else ["--user", "--preserve-credentials"])]
