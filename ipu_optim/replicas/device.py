@@ -6,11 +6,13 @@ from typing import Sequence
 
 import tensorflow as tf
 
-from ipu_optim.backend import api
+from ipu_optim.backend import api, on_host
 
 
 class DeviceReplicas:
     def mean(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        if on_host():
+            return list(tensors)
         means = []
         for tensor in tensors:  # One op each: they lie on different IPUs, and the compiler combines them.
             with tf.compat.v1.colocate_with(tensor):
@@ -18,4 +20,5 @@ class DeviceReplicas:
         return means
 
     def count(self) -> tf.Tensor:
-        return api().cross_replica_ops.cross_replica_sum(tf.constant(1.0))
+        one = tf.constant(1.0)
+        return one if on_host() else api().cross_replica_ops.cross_replica_sum(one)
