@@ -113,6 +113,12 @@ def on_host() -> bool:
     return choice().is_sdk and not building_for_sdk()
 
 
+def strategy_device(strategy: Any) -> str | None:
+    """Return the IPU that holds the variables of one of Graphcore's strategies, and None for any other."""
+    graphcores = choice().is_sdk and any(cls.__module__.startswith(_SDK) for cls in type(strategy).__mro__)
+    return strategy.extended.non_slot_devices(None) if graphcores else None
+
+
 def expose_overflow(config: Any) -> None:
     """Set an `IPUConfig` so that float16 overflow gives NaN, as a dynamic loss scale needs.
 
