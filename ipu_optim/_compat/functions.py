@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any, Callable, Sequence
 
 import tensorflow as tf
@@ -32,10 +33,12 @@ def trace(name: str, function: Callable[..., Any], specs: Sequence[tf.TensorSpec
     )
 
 
-def converted(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a function that AutoGraph converts when it is called, as `tf.function` would have."""
+def python_function_of(function: Any) -> Callable[..., Any]:
+    """Return the body of a `tf.function`, which AutoGraph converts if it would have done so there."""
+    if not function._autograph:
+        return function.python_function
     enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
-    return autograph.convert(recursive=True, user_requested=True, conversion_ctx=enabled)(function)
+    return autograph.convert(recursive=True, user_requested=True, conversion_ctx=enabled)(function.python_function)
 
 
 def define(graph: tf.Graph) -> str:
@@ -60,8 +63,28 @@ def add_function_defs(definitions: Sequence[Any]) -> None:
     tf.graph_util.import_graph_def(graph_def, name="")
     if root_graph() is None:
         for definition in definitions:
-            if not context.context().has_function(definition.signature.name):
+            name = definition.signature.name
+            if not context.context().has_function(name):
                 context.context().add_function_def(definition)
+                _on_release(name, context.context().remove_function, name)
+
+
+def release_variables_with(name: str, nodes: Sequence[Any]) -> None:
+    """Free the variables of these `VarHandleOp`s along with a function. A session frees its own."""
+    if nodes and root_graph() is None:
+        _on_release(name, _destroy, [(node.attr["shared_name"].s, node.attr["dtype"].type) for node in nodes])
+
+
+def _on_release(name: str, callback: Callable[..., None], *args: Any) -> None:
+    """Call back once no graph holds the function of this name."""
+    weakref.finalize(tf.compat.v1.get_default_graph()._get_function(name), callback, *args).atexit = False
+
+
+def _destroy(variables: Sequence[tuple[bytes, int]]) -> None:
+    with context.eager_mode():
+        for name, dtype in variables:
+            handle = tf.raw_ops.VarHandleOp(dtype=dtype, shape=None, shared_name=name)
+            tf.raw_ops.DestroyResourceOp(resource=handle, ignore_lookup_error=True)
 
 
 def set_callee(call: tf.Operation, name: str) -> None:

@@ -29,6 +29,12 @@ def is_loop_body(graph: tf.Graph) -> bool:
     return type(graph).__name__ == "WhileBodyFuncGraph"
 
 
+def forget_name_scopes(graph: tf.Graph) -> None:
+    """Let name scopes be entered again with no `_1` suffix, as they would be in a new graph."""
+    taken = {op.name.lower() for op in graph.get_operations()}
+    graph._names_in_use = {name: count for name, count in graph._names_in_use.items() if name in taken}
+
+
 def compiling_with_xla() -> bool:
     return bool(control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()))
 

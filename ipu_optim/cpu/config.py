@@ -17,7 +17,7 @@ class ExecutionProfileType(enum.Enum):
 
 
 class DeviceConnectionType(enum.Enum):
-    ALWAYS, ON_DEMAND, PRE_COMPILE, NEVER = range(4)
+    ALWAYS, ON_DEMAND, NEVER, PRE_COMPILE = range(4)
 
 
 class MergeRemoteBuffersBehaviour(enum.Enum):
@@ -107,13 +107,13 @@ def configure_ipu_system(config: IPUConfig, device: str = "cpu", reset_configura
     behaviour = config.floating_point_behaviour
     counts = arguments.as_list(config.auto_select_ipus) or [None] * len(arguments.as_list(config.select_ipus))
     new = system.Configuration(
-        tuple(counts),
+        tuple(counts or [1]),
         io_tiles=config.io_tiles.num_io_tiles > 0,
         overflow_is_visible=behaviour.nanoo and not (behaviour.oflo or behaviour.set_all),
     )
     if not reset_configuration and system.state.configuration not in (None, new):
         raise ValueError("The system is already configured otherwise. Pass reset_configuration=True.")
-    program.configure(new if counts else None)
+    program.configure(new)
 
 
 def reset_ipu_configuration() -> None:
@@ -136,7 +136,10 @@ def _check(config: IPUConfig) -> None:
         raise ValueError("io_tiles.place_ops_on_io_tiles needs I/O tiles. Set io_tiles.num_io_tiles.")
     if connection.type in (DeviceConnectionType.PRE_COMPILE, DeviceConnectionType.NEVER) and not connection.version:
         raise ValueError(f"device_connection.type is {connection.type.name}: also set device_connection.version.")
-    if config.norms.experimental.distributed_batch_norm_replica_group_size != 1:
+    group_size = config.norms.experimental.distributed_batch_norm_replica_group_size
+    if group_size < 1:
+        raise ValueError(f"distributed_batch_norm_replica_group_size is {group_size}: give at least 1.")
+    if group_size > 1:
         raise NotImplementedError("The CPU fallback keeps batch statistics per replica. Leave the group size at 1.")
     if config.experimental.multi_replica_distribution.process_count > 1:
         raise NotImplementedError("The CPU fallback has no PopDist. Leave multi_replica_distribution unset.")

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 
-from ipu_optim.cpu._engine import arguments, program
-from ipu_optim.errors import IpuWarning
+from ipu_optim.cpu._engine import arguments, markers, program
 
 
 def compile(computation: Callable[..., Any], inputs: Sequence[Any] | None = None) -> Any:
@@ -19,12 +17,12 @@ def compile(computation: Callable[..., Any], inputs: Sequence[Any] | None = None
     """
     if inputs is not None and not isinstance(inputs, (list, tuple)):
         raise TypeError(f"inputs must be a list, not a {type(inputs).__name__}.")
-    if program.current_ordinal() is None and not program.is_tracing():
-        message = "The SDK refuses to compile outside an IPU device. Do it inside ipu_scope('/device:IPU:0')."
-        warnings.warn(message, IpuWarning, stacklevel=2)
+    placed = program.current_ordinal() is not None or program.is_tracing()
 
     def traced() -> Any:
         outputs = computation(*tf.nest.map_structure(tf.convert_to_tensor, list(inputs or ())))
+        if not (placed or _places_itself()):
+            raise RuntimeError("The computation is not on an IPU device. Compile it inside ipu_scope('/device:IPU:0').")
         listed = [] if outputs is None else arguments.as_list(outputs)
         if any(tf.nest.is_nested(output) for output in listed):
             return outputs
@@ -34,3 +32,8 @@ def compile(computation: Callable[..., Any], inputs: Sequence[Any] | None = None
             return tensors or tf.no_op()
 
     return program.run(traced)
+
+
+def _places_itself() -> bool:
+    ops = tf.compat.v1.get_default_graph().get_operations()
+    return any("IPU" in op.device for op in ops) or "ordinal" in markers.facts_in(op.node_def for op in ops)

@@ -8,11 +8,11 @@ from typing import Any
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.cpu._engine import arguments
+from ipu_optim.cpu._engine import arguments, markers
 from ipu_optim.errors import IpuWarning
 
 _DRY = (
-    "The infeed's dataset ran out, which aborts the process on an IPU. One run reads gradient_accumulation_count "
+    "The dataset of the infeed ran out, which aborts the process on an IPU. One run reads gradient_accumulation_count "
     "* repeat_count * replicas elements: call dataset.repeat(), or run fewer steps."
 )
 
@@ -37,7 +37,7 @@ class IPUInfeedQueue:
                 )
         if not 0 <= (prefetch_depth or 0) <= 255:
             raise ValueError(f"prefetch_depth is {prefetch_depth}: give 1 to 255.")
-        arguments.check_ordinal(device_ordinal)
+        self._ordinal = arguments.feed_ordinal(device_ordinal)
         self._dataset, self._initialized, self.dequeued = dataset, False, False
         self._in_graph = not (tf.executing_eagerly() or tf.inside_function())
         with tf.device("/device:CPU:0"):
@@ -71,6 +71,7 @@ class IPUInfeedQueue:
             message = "On an IPU an infeed gives nothing until it is started. Read infeed_queue.initializer first."
             warnings.warn(message, IpuWarning, stacklevel=2)
         self.dequeued = True
+        markers.declare(feed_ordinal=self._ordinal)
         # Not an OutOfRangeError: training loops take that for the end of an epoch, and no IPU raises it.
         element = _compat.next_as_optional(self._iterator)
         with tf.control_dependencies([tf.raw_ops.Assert(condition=element.has_value(), data=[_DRY])]):

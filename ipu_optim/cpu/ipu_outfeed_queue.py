@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import weakref
 from typing import Any, Iterator, Sequence
 
 import tensorflow as tf
@@ -35,8 +36,8 @@ class IPUOutfeedQueue:
             raise ValueError(f"outfeed_mode is {outfeed_mode!r}: give IPUOutfeedMode.ALL or IPUOutfeedMode.LAST.")
         if buffer_depth < 1:
             raise ValueError(f"buffer_depth is {buffer_depth}: give at least 1.")
-        arguments.check_ordinal(device_ordinal)
-        self._graphs: set[tf.Graph] = set()
+        self._ordinal = arguments.feed_ordinal(device_ordinal)
+        self._graphs: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
         self._queue: Any = None
         self._owner: tf.Graph | None = None
         self._specs: Any = None
@@ -55,11 +56,15 @@ class IPUOutfeedQueue:
         dropped: Sequence[tf.Tensor] = []
         if self._outfeed_mode is IPUOutfeedMode.LAST:  # The first replica makes room for the new round.
             dropped = self._take(tf.where(tf.equal(markers.replica_index(), 0), self._size(), 0))
+        markers.declare(feed_ordinal=self._ordinal)
         with tf.control_dependencies(dropped):
-            return tf.raw_ops.QueueEnqueueV2(handle=self._queue.queue_ref, components=[markers.replica_count(), *flat])
+            components = [markers.replica_count(), *flat]
+            return tf.raw_ops.QueueEnqueueV2(handle=self._queue.queue_ref, components=components, name=markers.OUTFEED)
 
     def dequeue(self, wait_for_completion: bool = False) -> Any:
         """Take all that was enqueued so far, in the structure that it was enqueued in."""
+        if self._queue is None and tf.executing_eagerly():  # A reader's thread may start before the program.
+            return []
         if self._queue is None or self._owner is not _compat.root_graph():
             raise ValueError("Nothing enqueues to this outfeed queue. Build the program before calling dequeue().")
         with tf.device("/device:CPU:0"):

@@ -8,8 +8,25 @@ from typing import Any, Callable, Mapping, Sequence
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.cpu._engine import program, system
+from ipu_optim.cpu._engine import functions, markers, program, system
 from ipu_optim.cpu.ops import cross_replica_ops
+
+_KERAS_EXTENSIONS = (
+    "get_pipeline_stage_assignment",
+    "print_pipeline_stage_assignment_summary",
+    "reset_pipeline_stage_assignment",
+    "set_asynchronous_callbacks",
+    "set_gradient_accumulation_options",
+    "set_infeed_queue_options",
+    "set_outfeed_queue_options",
+    "set_pipeline_stage_assignment",
+    "set_pipelining_options",
+    "set_replication_options",
+)
+_SHARED_BATCH = (
+    "A batch is read outside IPUStrategy.run, as model.fit does, so on the CPU fallback all replicas get the same "
+    "one, where an IPU gives each its own. Select one replica's IPUs, or read the data inside the function."
+)
 
 
 class IPUStrategyV1(tf.distribute.OneDeviceStrategy):
@@ -27,6 +44,8 @@ class IPUStrategyV1(tf.distribute.OneDeviceStrategy):
             raise ValueError(f"ipu_device is {ipu_device!r}: give one such as '/device:IPU:0'.")
         super().__init__(cpu_device)
         _compat.override_reduction(self, _reduce)
+        if enable_keras_extensions:
+            _explain_keras_extensions()
         self._programs: weakref.WeakKeyDictionary[Any, tuple[Any, Any]] = weakref.WeakKeyDictionary()
 
     def run(
@@ -50,9 +69,9 @@ class IPUStrategyV1(tf.distribute.OneDeviceStrategy):
 
     def _as_program(self, fn: Any) -> Callable[..., Any]:
         if not hasattr(fn, "python_function"):
-            return _program_of(fn)
+            return _program_of(fn, shares_batch=_reads_a_dataset(tf.compat.v1.get_default_graph()))
         if fn not in self._programs or self._programs[fn][0] != system.state.configuration:
-            body = _program_of(_compat.converted(fn.python_function))
+            body = _program_of(_compat.python_function_of(fn), check_dtypes=True)
             compiled = tf.function(body, input_signature=fn.input_signature, autograph=False)
             self._programs[fn] = (system.state.configuration, compiled)
         return self._programs[fn][1]
@@ -61,12 +80,48 @@ class IPUStrategyV1(tf.distribute.OneDeviceStrategy):
 IPUStrategy = IPUStrategyV1
 
 
-def _program_of(function: Callable[..., Any]) -> Callable[..., Any]:
+def _program_of(
+    function: Callable[..., Any], check_dtypes: bool = False, shares_batch: bool = False
+) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
-        result = program.run(lambda: function(*args, **kwargs))
+        def traced() -> Any:
+            if shares_batch:
+                markers.declare(warn_if_replicated=_SHARED_BATCH)
+            return function(*args, **kwargs)
+
+        result = program.run(traced)
+        if check_dtypes and any(
+            tf.is_tensor(x) and x.dtype == tf.float64 for x in tf.nest.flatten([args, kwargs, result])
+        ):
+            raise TypeError("IPUStrategy.run takes and returns no float64, which an IPU lacks. Cast to float32.")
         return tf.nest.map_structure(lambda x: None if isinstance(x, tf.Operation) else x, result)
 
     return run
+
+
+def _reads_a_dataset(graph: tf.Graph) -> bool:
+    return not program.is_tracing() and any(op.type in functions.INFEEDS for op in graph.get_operations())
+
+
+class _KerasExtension:
+    """Stands for a method that Graphcore's Keras adds to a model."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, model: Any, owner: Any = None) -> Any:
+        if model is None:
+            return self
+        raise AttributeError(
+            f"ipu_optim's CPU fallback has no Model.{self._name}, which needs Graphcore's Keras. Here model.fit "
+            "runs with no pipeline: skip the call when ipu_optim.backend() is 'cpu', or use pipelining_ops.pipeline."
+        )
+
+
+def _explain_keras_extensions() -> None:
+    for name in _KERAS_EXTENSIONS:
+        if not hasattr(tf.keras.Model, name):
+            setattr(tf.keras.Model, name, _KerasExtension(name))
 
 
 def _reduce(reduce_op: tf.distribute.ReduceOp, value: Any) -> Any:

@@ -14,7 +14,7 @@ def repeat(
     n: Any, body: Callable[..., Any], inputs: Any = None, infeed_queue: Any = None, use_while_v1: bool = True
 ) -> Any:
     """Run `body` `n` times. See `while_loop`."""
-    return while_loop(lambda *_: True, body, inputs, infeed_queue, maximum_iterations=n)
+    return _loop(lambda *_: True, body, inputs, infeed_queue, n, tf.get_static_value(n))
 
 
 def while_loop(
@@ -30,8 +30,19 @@ def while_loop(
     `body` takes the loop's values and then an infeed's element, and returns the next values and then any ops.
     The result is the last values, or an op if there are none.
     """
+    return _loop(condition, body, inputs, infeed_queue, maximum_iterations, None)
 
+
+def _loop(
+    condition: Callable[..., Any],
+    body: Callable[..., Any],
+    inputs: Any,
+    infeed_queue: Any,
+    maximum_iterations: Any,
+    known_count: int | None,
+) -> Any:
     def iteration(index: tf.Tensor, values: list[Any]) -> list[Any]:
+        setattr(tf.compat.v1.get_default_graph(), system.LOOP_COUNT, known_count)
         element, keywords = arguments.spread(infeed_queue._dequeue()) if infeed_queue else ([], {})
         _check_call(body, [*values, *element], keywords)
         outputs = arguments.as_list(body(*values, *element, **keywords))
@@ -51,11 +62,7 @@ def while_loop(
 
     def traced() -> Any:
         values = [] if inputs is None else [_loop_value(value) for value in arguments.as_list(inputs)]
-        token = system.loop_count.set(tf.get_static_value(maximum_iterations))
-        try:
-            done, values = tf.while_loop(proceed, iteration, [0, values], parallel_iterations=1)
-        finally:
-            system.loop_count.reset(token)
+        done, values = tf.while_loop(proceed, iteration, [0, values], parallel_iterations=1)
         return tf.group(done) if not values else values[0] if len(values) == 1 else values
 
     return program.run(traced)

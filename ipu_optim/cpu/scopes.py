@@ -7,13 +7,16 @@ from typing import Any, Iterator
 
 import tensorflow as tf
 
-from ipu_optim.cpu._engine import arguments, markers, system
+from ipu_optim.cpu._engine import arguments, markers, program, system
 
 
 @contextlib.contextmanager
 def ipu_scope(device: str) -> Iterator[None]:
     """Place programs on a device such as `/device:IPU:0`, and make their variables resource variables."""
-    token = system.scoped_ordinal.set(system.ordinal_of(device))
+    ordinal = system.ordinal_of(device)
+    if ordinal is not None and program.is_tracing():
+        markers.declare(ordinal=ordinal)
+    token = system.scoped_ordinal.set(ordinal)
     try:
         with tf.compat.v1.variable_scope("", use_resource=True):
             yield

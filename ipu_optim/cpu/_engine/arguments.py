@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import tensorflow as tf
+
 
 def as_list(values: Any) -> list[Any]:
     return list(values) if isinstance(values, (list, tuple)) else [values]
@@ -23,6 +25,10 @@ def spread(element: Any) -> tuple[list[Any], dict[str, Any]]:
     return values, {}
 
 
-def check_ordinal(device_ordinal: Any) -> None:
-    if device_ordinal is not None and (not isinstance(device_ordinal, int) or device_ordinal < 0):
+def feed_ordinal(device_ordinal: Any) -> int:
+    """Return the device of a queue: the one given, that of the `IPUStrategy` in scope, or the first."""
+    if device_ordinal is None:
+        return getattr(tf.distribute.get_strategy(), "_device_ordinal", 0)
+    if not isinstance(device_ordinal, int) or device_ordinal < 0:
         raise ValueError(f"device_ordinal is {device_ordinal!r}: give the N of /device:IPU:N.")
+    return device_ordinal

@@ -33,15 +33,16 @@ def fail(error: str, message: str) -> tf.Tensor:
     No stock op raises a given status with a given text, so each type borrows an op that quotes its input.
     """
     if error == "FailedPreconditionError":
-        handle = tf.raw_ops.VarHandleOp(dtype=tf.bool, shape=[], shared_name=f"(none). {message}\n\nIgnore the rest")
-        return tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.bool)
+        missing = tf.raw_ops.VarHandleOp(dtype=tf.bool, shape=[], shared_name=_framed(message))
+        value = tf.raw_ops.ReadVariableOp(resource=missing, dtype=tf.bool)
+        return run(lambda _: None, value)  # A read whose value nothing needs would be optimized away.
     if error == "InternalError":
         return fail_internally(lambda: message)
 
-    def unimplemented() -> None:
-        raise NotImplementedError(message)
+    def refuse() -> None:
+        raise {"UnimplementedError": NotImplementedError, "InvalidArgumentError": ValueError}[error](message)
 
-    return run(unimplemented)
+    return run(refuse)
 
 
 def fail_internally(problem: Callable[..., str | None], *arguments: tf.Tensor) -> tf.Tensor:
@@ -49,6 +50,10 @@ def fail_internally(problem: Callable[..., str | None], *arguments: tf.Tensor) -
 
     def call(*values: Any) -> Any:
         message = problem(*values)
-        return np.array([type(f"(none). {message}", (), {})()]) if message else b""
+        return np.array([type(_framed(message), (), {})()]) if message else b""
 
     return tf.numpy_function(call, list(arguments), tf.string)
+
+
+def _framed(message: str) -> str:
+    return f"...\n\nRefused, as on an IPU: {message}\n\n(The text around this is from the op that carries the error.)"

@@ -26,6 +26,10 @@ def _is_per_process(node: Any) -> bool:
     return bool(node.op.startswith(("Collective", "Horovod")))
 
 
+def _runs_once(node: Any) -> bool:
+    return _is_per_process(node) or markers.is_outfeed(node)
+
+
 def _is_local(node: Any) -> bool:
     """Whether each replica needs a version of its own."""
     return markers.kind(node) in (markers.INDEX, markers.COUNT) or functions.is_random(node) or node.op == "VarHandleOp"
@@ -69,7 +73,7 @@ class Lockstep:
         new.signature.name, new.signature.is_stateful = system.unique_name("lockstep"), True
         nodes = {node.name: node for node in source.node_def}
         shared = {name for name, node in nodes.items() if self._meets(node) and not meets(node)}
-        single = {name for name, node in nodes.items() if _is_per_process(node)}
+        single = {name for name, node in nodes.items() if _runs_once(node)}
 
         def rename(reference: str, replica: int) -> str:
             name, *port = reference.lstrip("^").split(":")
@@ -92,8 +96,12 @@ class Lockstep:
                 new.signature.output_arg[-1].name = f"r{replica}_{result.name}"
                 new.ret[f"r{replica}_{result.name}"] = rename(source.ret[result.name], replica)
         for name, node in nodes.items():
-            copies = [self._share(node, rename)] if name in shared else self._copy(node, rename)
-            new.node_def.extend(copies[:1] if name in single else copies)
+            if name in shared:
+                new.node_def.append(self._share(node, rename))
+            elif markers.is_outfeed(node):
+                new.node_def.extend(_enqueue_together(self._copy(node, rename)))
+            else:
+                new.node_def.extend(self._copy(node, rename)[: 1 if name in single else None])
         for name in source.control_ret.values():
             for target in dict.fromkeys(rename(name, replica) for replica in self._replicas):
                 new.signature.control_output.append(target)
@@ -166,3 +174,16 @@ class Lockstep:
                 node.CopyFrom(self._localized(node, replica))
             self._made[name, replica] = new
         return str(self._made[name, replica].signature.name)
+
+
+def _enqueue_together(copies: list[Any]) -> list[Any]:
+    """Turn the replicas' enqueues into one, so that no reader or failure leaves part of a round in the queue."""
+    first, types = copies[0], copies[0].attr["Tcomponents"].list.type
+    stacks = []
+    for number, dtype in enumerate(types, start=1):
+        stacks.append(NodeDef(name=f"stack{number}_{first.name}", op="Pack", input=[c.input[number] for c in copies]))
+        stacks[-1].attr["N"].i, stacks[-1].attr["T"].type, stacks[-1].attr["axis"].i = len(copies), dtype, 0
+    control = {name for each in copies for name in each.input if name.startswith("^")} - {f"^{c.name}" for c in copies}
+    first.op = "QueueEnqueueManyV2"
+    first.input[1:] = [*(f"{stack.name}:output:0" for stack in stacks), *sorted(control)]
+    return [*stacks, first]

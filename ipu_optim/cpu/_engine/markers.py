@@ -13,6 +13,7 @@ import tensorflow as tf
 
 SUM, INDEX, COUNT, FACTS = "sum", "replica_index", "replica_count", "facts"
 ASSUMED_EQUAL, SAME_SEED = "assumed_equal", "ipu_optim.same_seed"
+OUTFEED = "ipu_optim.outfeed"
 
 _NAME = re.compile(r"(?:.*/)?ipu_optim\.([a-z_]*[a-z])(?:\.(\d+))?(?:_\d+)?")
 
@@ -20,6 +21,10 @@ _NAME = re.compile(r"(?:.*/)?ipu_optim\.([a-z_]*[a-z])(?:\.(\d+))?(?:_\d+)?")
 def kind(node: Any) -> str | None:
     match = _NAME.fullmatch(node.name) if node.op in ("Const", "Identity") else None
     return match[1] if match else None
+
+
+def is_outfeed(node: Any) -> bool:
+    return bool(node.op == "QueueEnqueueV2" and OUTFEED in node.name)
 
 
 def group_size(node: Any) -> int:

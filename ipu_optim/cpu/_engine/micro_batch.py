@@ -122,6 +122,8 @@ class MicroBatch:
             accumulated = [(None if g is None else next(remaining), v) for g, v in pairs]
             with accumulation.weight_update(count if tf.is_tensor(plan.count) else plan.count, plan.method):
                 args, kwargs = result.apply_gradients_args, result.apply_gradients_kwargs
+                if getattr(result.opt, "supports_captured_grads", False):
+                    kwargs = {**kwargs, "captured_grads": None}
                 return functions.after([result.opt.apply_gradients(accumulated, *args, **kwargs)])
 
         return _compat.trace("ipu_weight_update", update, [tf.TensorSpec([], tf.int32), *self.gradient_specs])

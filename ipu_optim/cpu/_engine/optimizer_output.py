@@ -53,6 +53,11 @@ class OptimizerFunctionOutput:
                 f"opt is a {type(value).__module__}.{type(value).__name__}. A pipeline takes a "
                 "tf.compat.v1.train.Optimizer or a tensorflow.python.keras OptimizerV2, and no tf.keras optimizer."
             )
+        if name == "opt" and isinstance(value, tf.compat.v1.train.SyncReplicasOptimizer):
+            raise TypeError(
+                "opt is a SyncReplicasOptimizer, whose queues cannot live in a pipeline's loop. Use it with no "
+                "pipeline, or train on several processes with ipu_optim.connect()."
+            )
         if not isinstance(value, _TYPES.get(name, object)):
             wanted = tf.nest.flatten(_TYPES[name])[0].__name__
             raise TypeError(f"{name} must be a {wanted}, not a {type(value).__name__}.")

@@ -9,7 +9,7 @@ from typing import Any, Callable, Sequence
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.cpu._engine import functions, host, markers, system, verdict
+from ipu_optim.cpu._engine import functions, host, markers, replica_state, system, verdict
 from ipu_optim.cpu._engine.drift import Drift
 from ipu_optim.cpu._engine.lockstep import Lockstep
 from ipu_optim.errors import IpuWarning
@@ -51,7 +51,8 @@ def run(computation: Callable[[], Any]) -> Any:
         done = functions.after([leaf for leaf in leaves if isinstance(leaf, tf.Operation)])
         return [done, *(tf.convert_to_tensor(leaf) for leaf in leaves if tf.is_tensor(leaf))]
 
-    (done, *outputs) = _Program(_compat.trace("ipu_program", trace)).outputs
+    with tf.compat.v1.get_default_graph().as_default():  # Or init_scope may find an eager mode that was disabled.
+        (done, *outputs) = _Program(_compat.trace("ipu_program", trace)).outputs
     values = iter(outputs)
 
     def outside(leaf: Any) -> Any:
@@ -92,7 +93,7 @@ class _Program:
         self._traced, self._name = traced, _compat.define(traced)
         self._library = functions.library(graph, self._name)
         self._facts = markers.facts_in(node for function in self._library.values() for node in function.node_def)
-        self._ordinal = current_ordinal() or 0
+        self._ordinal = self._facts.get("ordinal", [current_ordinal() or 0])[0]
         self._verdict = self._judge()
         if self._verdict.error and _compat.root_graph() is None:  # A tf.function is traced as it first runs.
             raise getattr(tf.errors, self._verdict.error)(None, None, self._verdict.message)
@@ -112,7 +113,8 @@ class _Program:
     def _bind(self) -> str:
         """Define the function that runs the program as the verdict says, and return its name."""
         bound, traced = self._verdict, self._traced
-        check = _Check(self._facts, self._ordinal, bound, self._drift_warnings())
+        drift = Drift(self._library, self._name, bound.replicas) if bound.replicas > 1 else None
+        check = _Check(self._facts, self._ordinal, bound, self._drift_warnings(drift) if drift else [])
 
         def entry(*arguments: tf.Tensor) -> list[tf.Tensor]:
             gate = host.run(check)
@@ -120,39 +122,34 @@ class _Program:
                 with tf.control_dependencies([gate]):
                     gate = host.fail(bound.error, bound.message)
             with tf.control_dependencies([gate]):
-                if bound.replicas == 1:
+                if drift is None:
                     return functions.call(self._name, arguments, traced.outputs)[0]
-                return self._call_replicas(arguments)
+                return self._call_replicas(arguments, drift)
 
-        specs = [functions.spec_of(tensor) for tensor in traced.external_captures]
-        return _compat.define(_compat.trace("ipu_entry", entry, specs))
+        graph = _compat.trace("ipu_entry", entry, [functions.spec_of(tensor) for tensor in traced.external_captures])
+        name = _compat.define(graph)
+        nodes = (node for f in functions.library(graph.outer_graph, name).values() for node in f.node_def)
+        _compat.release_variables_with(name, [node for node in nodes if replica_state.is_hidden_variable(node)])
+        return name
 
-    def _call_replicas(self, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """Run all replicas. The first has the real variables, and the others have copies for this run."""
-        lockstep = Lockstep(self._library, self._verdict.replicas)
+    def _call_replicas(self, arguments: Sequence[tf.Tensor], drift: Drift) -> list[tf.Tensor]:
+        replicas, traced = self._verdict.replicas, self._traced
+        lockstep = Lockstep(self._library, replicas)
         name = lockstep.merged(self._name, one_result=True)
         _compat.add_function_defs(lockstep.definitions)
-        specs = [_compat.variable_spec(tensor) for tensor in self._traced.external_captures]
-        everyone, copies = list(arguments), []
-        for _ in range(1, self._verdict.replicas):
-            for argument, spec in zip(arguments, specs):
-                if spec is not None:
-                    copies.append(temporary(tf.raw_ops.ReadVariableOp(resource=argument, dtype=spec.dtype), spec.shape))
-                everyone.append(argument if spec is None else copies[-1])
-        outputs, _ = functions.call(name, everyone, self._traced.outputs)
-        for copy in copies:
-            tf.raw_ops.DestroyResourceOp(resource=copy)
-        return outputs
 
-    def _drift_warnings(self) -> list[str]:
+        def call(everyone: list[tf.Tensor]) -> list[tf.Tensor]:
+            return functions.call(name, everyone, traced.outputs)[0]
+
+        specs = [_compat.variable_spec(tensor) for tensor in traced.external_captures]
+        return replica_state.call_with_copies(call, arguments, specs, replicas, drift.variables)
+
+    def _drift_warnings(self, drift: Drift) -> list[str]:
         replicas = self._verdict.replicas
-        if replicas == 1:
-            return []
-        drift = Drift(self._library, self._name, replicas)
         position = {id(handle): index for index, handle in enumerate(self._traced.internal_captures)}
         read = _compat.variables_read_by(self._traced)
         names = [v.name for v, handle in read if v.trainable and position[id(handle)] in drift.variables]
-        found = []
+        found = list(self._facts.get("warn_if_replicated", ())[:1])
         if names:
             found.append(
                 f"The {replicas} replicas will drift apart: each updates {', '.join(names)} from its own data, "
@@ -186,10 +183,3 @@ class _Check:
             if message not in self._warned:
                 self._warned.add(message)
                 warnings.warn(message, IpuWarning, stacklevel=2)
-
-
-def temporary(value: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
-    """Return the handle of a variable that is set to `value` here, and that no checkpoint sees."""
-    handle = tf.raw_ops.VarHandleOp(dtype=value.dtype, shape=shape, shared_name=system.unique_name("temporary"))
-    tf.raw_ops.AssignVariableOp(resource=handle, value=value)
-    return handle

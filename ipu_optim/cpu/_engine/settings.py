@@ -72,5 +72,15 @@ class Settings:
 
 
 def check_poplar_options(key: str, options: Any) -> None:
+    """Check the form of options for Poplar, and the values of the two that most programs set."""
     if not isinstance(options, dict) or not all(isinstance(x, str) for item in options.items() for x in item):
         raise TypeError(f"{key} must be a dict of strings to strings, not {options!r}.")
+    if options.get("partialsType", "float") not in ("half", "float"):
+        raise ValueError(f"{key}: partialsType is {options['partialsType']!r}: give 'half' or 'float'.")
+    proportion = options.get("availableMemoryProportion", "0")
+    try:
+        valid = float(proportion) >= 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise ValueError(f"{key}: availableMemoryProportion is {proportion!r}: give a share such as '0.3'.")

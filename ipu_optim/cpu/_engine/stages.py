@@ -6,6 +6,7 @@ from typing import Any, Callable, Mapping, NamedTuple, NoReturn, Sequence
 
 import tensorflow as tf
 
+from ipu_optim import _compat
 from ipu_optim.cpu._engine import arguments
 
 ALL_DEVICES = -1
@@ -34,6 +35,7 @@ def trace(
     for number, (function, device) in enumerate(zip(functions, devices)):
         values = [_pass_on(value, number) for value in arguments.as_list(outputs)]
         keywords = tf.nest.map_structure(tf.identity, dict(keywords)) if number == 0 else {}
+        _compat.forget_name_scopes(graph)  # The SDK gives each stage a graph, which shows in variables' names.
         start = len(graph.get_operations())
         outputs = (
             _concurrent(function, device, values, keywords)
@@ -42,11 +44,28 @@ def trace(
         )
         if isinstance(outputs, tf.Operation) or outputs is None:
             outputs = []
-        outputs = tf.nest.map_structure(lambda x: x if x is None else tf.identity(x), outputs)
+        outputs = tf.nest.pack_sequence_as(outputs, _tied(tf.nest.flatten(outputs)))
         ops = graph.get_operations()[start:]
         _check_inputs(ops, tf.nest.flatten([values, keywords]))
         stages.append(Stage(number, device if isinstance(device, int) else ALL_DEVICES, ops))
     return outputs, stages
+
+
+def _tied(outputs: Sequence[Any]) -> list[Any]:
+    """Make a stage's outputs those of one op, as they are in the SDK.
+
+    That is differentiated as a whole, so a variable that only reaches an output beside the loss gets a zero
+    gradient and not None. Constants stay apart, so that later stages still know their values.
+    """
+    tensors = [x if x is None else tf.convert_to_tensor(x) for x in outputs]
+    tied = [i for i, x in enumerate(tensors) if x is not None and x.dtype.is_floating and not _is_constant(x)]
+    for index, tensor in zip(tied, tf.identity_n([tensors[i] for i in tied]) if len(tied) > 1 else ()):
+        tensors[index] = tensor
+    return [x if x is None else tf.identity(x) for x in tensors]
+
+
+def _is_constant(tensor: tf.Tensor) -> bool:
+    return tf.get_static_value(tensor) is not None
 
 
 def _pass_on(value: Any, number: int) -> Any:

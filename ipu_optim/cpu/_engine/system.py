@@ -28,13 +28,13 @@ class _System:
 RANDOM_OPS = ("ipu_optim", "random")
 """A graph has this collection once it holds an op that `reset_ipu_seed` should have seeded."""
 
+LOOP_COUNT = "_ipu_optim_loop_count"
+"""The attribute in which the graph of a loop's body says how often it runs, if that is known."""
+
 state = _System()
 
 scoped_ordinal: contextvars.ContextVar[int | None] = contextvars.ContextVar("ipu_device", default=None)
 """The device that `ipu_scope` or `IPUStrategy` selects."""
-
-loop_count: contextvars.ContextVar[int | None] = contextvars.ContextVar("loop_count", default=None)
-"""How often the innermost of the `loops` runs, if that is known while tracing."""
 
 
 def unique_name(kind: str) -> str:

@@ -19,8 +19,11 @@ class Verdict(NamedTuple):
 def judge(facts: Facts, configuration: Configuration | None, ordinal: int) -> Verdict:
     for error, message in facts.get("refusal", ()):
         return Verdict(1, error, message)
+    if len(facts.get("pipeline", ())) > 1:
+        return Verdict(1, "FailedPreconditionError", "A program can hold one pipeline only. Compile each by itself.")
     for pipeline in facts.get("pipeline", ()):
-        problem = count_problem(**pipeline, io_tiles=bool(configuration and configuration.io_tiles))
+        io_tiles = bool(configuration and configuration.io_tiles)
+        problem = pipeline["count"] is not None and count_problem(**pipeline, io_tiles=io_tiles)
         if problem:
             return Verdict(1, "FailedPreconditionError", problem)
     if configuration is None:
@@ -39,7 +42,7 @@ def judge(facts: Facts, configuration: Configuration | None, ordinal: int) -> Ve
     for size in facts.get("group_size", ()):
         if replicas % size:
             message = f"replica_group_size is {size}, which does not divide the {replicas} replicas. Change either."
-            return Verdict(1, "FailedPreconditionError", message)
+            return Verdict(1, "InvalidArgumentError", message)
     return Verdict(replicas)
 
 
@@ -53,6 +56,8 @@ def doubts(facts: Facts, configuration: Configuration | None, ordinal: int) -> l
         )
     elif configuration.ipus[ordinal] is None:
         found.append("select_ipus does not say how many IPUs there are, so this runs as one replica.")
+    for other in set(facts.get("feed_ordinal", ())) - {ordinal}:
+        found.append(f"A queue of /device:IPU:{other} is used on /device:IPU:{ordinal}. Set its device_ordinal.")
     if not (configuration and configuration.overflow_is_visible):
         found += facts.get("warn_if_overflow_is_hidden", ())[:1]
     return found

@@ -25,7 +25,10 @@ def cross_replica_mean(x: Any, replica_group_size: int | None = None, name: str 
         return x
     wide = tf.cast(x, tf.float32) if x.dtype in (tf.float16, tf.bfloat16) else x  # The sum may not fit 16 bits.
     count = tf.cast(replica_group_size or markers.replica_count(), wide.dtype)
-    return tf.cast(cross_replica_sum(wide, replica_group_size, name) / count, x.dtype)
+    mean = tf.cast(cross_replica_sum(wide, replica_group_size, name) / count, x.dtype)
+    if accumulation.current():
+        return mean
+    return tf.raw_ops.PreventGradient(input=mean, message="cross_replica_mean has none. Divide a cross_replica_sum.")
 
 
 def assume_equal_across_replicas(tensors: Any, inplace: bool = False) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import numbers
 from typing import Any, Callable, Sequence
 
 import tensorflow as tf
@@ -93,9 +94,14 @@ def pipeline(
     devices = device_mapping
     _expect("pipeline_schedule", schedule, PipelineSchedule)
     _expect("recomputation_mode", recomputation_mode, RecomputationMode, type(None))
+    _expect("repeat_count", repeat_count, int, numbers.Integral)
     _expect("infeed_queue", infeed_queue, IPUInfeedQueue, type(None))
     _expect("outfeed_queue", outfeed_queue, IPUOutfeedQueue, type(None))
     _expect("device_mapping", devices, list, tuple)
+    if repeat_count < 1 or serial < 1:
+        raise ValueError(
+            f"repeat_count is {repeat_count} and batch_serialization_iterations {serial}: give at least 1."
+        )
     if continuous_weight_updates:
         raise NotImplementedError("The SDK does not implement continuous_weight_updates. Remove it.")
     _check_layout(len(stages), devices, schedule, training, serial, method)
@@ -122,6 +128,7 @@ def pipeline(
             accumulate_outfeed,
             accumulate_outfeed_dtype,
         )
+        _declare_recomputation(recomputation_mode, schedule)
         values = [] if inputs is None else [tf.convert_to_tensor(value) for value in arguments.as_list(inputs)]
         with tf.control_dependencies(_declare(count, schedule, devices, training)):
             return pipeline_loop.run(plan, values, repeat_count)
@@ -146,8 +153,8 @@ def _declare(count: Any, schedule: PipelineSchedule, devices: Sequence[Any], tra
     markers.declare(highest_ipu=max(0, *map(int, arguments.flattened(devices))))
     ipus = [ALL_DEVICES if isinstance(device, list) else int(device) for device in devices]
     layout: dict[str, Any] = {"schedule": schedule.name, "devices": ipus, "training": training}
+    markers.declare(pipeline={"count": None if tf.is_tensor(count) else count, **layout})
     if not tf.is_tensor(count):
-        markers.declare(pipeline={"count": count, **layout})
         return []
 
     def problem(value: Any) -> str | None:
@@ -157,9 +164,19 @@ def _declare(count: Any, schedule: PipelineSchedule, devices: Sequence[Any], tra
     return [host.fail_internally(problem, count)]
 
 
+def _declare_recomputation(mode: RecomputationMode | None, schedule: PipelineSchedule) -> None:
+    unsupported = {
+        PipelineSchedule.Sequential: RecomputationMode.RecomputeThenBackpropagate,
+        PipelineSchedule.Interleaved: RecomputationMode.RecomputeAndBackpropagateInterleaved,
+    }
+    if mode is not None and mode is unsupported.get(schedule):
+        message = f"The {schedule.name} schedule does not support recomputation_mode {mode.name}. Leave it at Auto."
+        markers.declare(refusal=["UnimplementedError", message])
+
+
 def _expect(key: str, value: object, *types: type) -> None:
     if not isinstance(value, types):
-        raise TypeError(f"{key} must be a {types[0].__name__}, not {value!r}.")
+        raise TypeError(f"{key} must be of type {types[0].__name__}, not {value!r}.")
 
 
 def _check_layout(

@@ -7,7 +7,7 @@ from typing import Any, Sequence
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.cpu._engine import accumulation, functions, markers, program, system
+from ipu_optim.cpu._engine import accumulation, functions, markers, program, replica_state, system
 from ipu_optim.cpu.gradient_accumulation import GradientAccumulationReductionMethod
 from ipu_optim.cpu.optimizers.cross_replica_optimizer import CrossReplicaOptimizer
 from ipu_optim.cpu.optimizers.ipu_optimizer import IpuOptimizer
@@ -39,16 +39,15 @@ class GradientAccumulationOptimizerV2(IpuOptimizer):
         specs = [tf.TensorSpec(v.shape, accumulation.dtype_for(v, self._dtype)) for g, v in pairs if g is not None]
         specs.append(tf.TensorSpec([], tf.int32))
         with self._graph_around_the_loop().as_default():
-            handles = [program.temporary(tf.zeros(spec.shape, spec.dtype), spec.shape) for spec in specs]
-        *totals, index = (
-            tf.ensure_shape(tf.raw_ops.ReadVariableOp(resource=handle, dtype=spec.dtype), spec.shape)
-            for handle, spec in zip(handles, specs)
-        )
+            handles = [replica_state.hidden_variable(spec) for spec in specs]
+            for handle, spec in zip(handles, specs):
+                replica_state.assign(handle, tf.zeros(spec.shape, spec.dtype))
+        *totals, index = map(replica_state.read, handles, specs)
         gradients = [tf.convert_to_tensor(g) for g, _ in pairs if g is not None]
         totals = [accumulation.add(t, g, self._method, index, self._count) for t, g in zip(totals, gradients)]
 
         def store(values: Sequence[tf.Tensor]) -> list[tf.Operation]:
-            return [tf.raw_ops.AssignVariableOp(resource=h, value=value) for h, value in zip(handles, values)]
+            return list(map(replica_state.assign, handles, values))
 
         def update() -> tf.Tensor:
             remaining = iter(totals)
@@ -62,7 +61,7 @@ class GradientAccumulationOptimizerV2(IpuOptimizer):
     def _graph_around_the_loop(self) -> tf.Graph:
         """Return the graph that holds the innermost loop, and refuse a loop that the device would."""
         loop = next(filter(_compat.is_loop_body, _compat.enclosing_graphs()), None)
-        iterations, problem = system.loop_count.get(), None
+        iterations, problem = getattr(loop, system.LOOP_COUNT, None), None
         if loop is None or accumulation.current():
             problem = "only works in a loop, and a pipeline accumulates by itself. Use it inside loops.repeat"
         elif iterations is not None and iterations % self._count:
@@ -78,5 +77,15 @@ class GradientAccumulationOptimizerV2(IpuOptimizer):
 class CrossReplicaGradientAccumulationOptimizerV2(GradientAccumulationOptimizerV2):
     """Accumulates, and then averages over replicas."""
 
-    def __init__(self, opt: tf.compat.v1.train.Optimizer, *args: Any, **kwargs: Any) -> None:
-        super().__init__(CrossReplicaOptimizer(opt), *args, **kwargs)
+    def __init__(
+        self,
+        opt: tf.compat.v1.train.Optimizer,
+        num_mini_batches: int,
+        offload_weight_update_variables: bool | None = None,
+        replicated_optimizer_state_sharding: bool | None = False,
+        dtype: Any = None,
+        reduction_method: GradientAccumulationReductionMethod | str = GradientAccumulationReductionMethod.SUM,
+        name: str = "CrossReplicaGradientAccumulationOptimizerV2",
+    ) -> None:
+        offloading = offload_weight_update_variables, replicated_optimizer_state_sharding
+        super().__init__(CrossReplicaOptimizer(opt), num_mini_batches, *offloading, dtype, reduction_method, name)
