@@ -13,13 +13,14 @@ from typing import Any
 
 from ipu_optim.backend import api as _api
 from ipu_optim.backend import backend, expose_overflow, install
-from ipu_optim.errors import ConfigError, ConfigWarning, IpuWarning
+from ipu_optim.errors import ConfigError, ConfigWarning, IpuWarning, WorkerError
 
 __version__ = "0.1.0"
 
 _LAZY = {
     "OptimizerFunction": "factory",
     "UpdateRule": "step.rule",
+    "connect": "replicas.workers",
     "from_config": "config",
     **dict.fromkeys(["available", "get", "register"], "registry"),
     **dict.fromkeys(
@@ -27,7 +28,17 @@ _LAZY = {
     ),
 }
 
-__all__ = ["ConfigError", "ConfigWarning", "IpuWarning", "backend", "expose_overflow", "install", "ipu", *_LAZY]
+__all__ = [
+    "ConfigError",
+    "ConfigWarning",
+    "IpuWarning",
+    "WorkerError",
+    "backend",
+    "expose_overflow",
+    "install",
+    "ipu",
+    *_LAZY,
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -16,6 +16,10 @@ class BackendError(RuntimeError):
     """The backend that was asked for, or that is installed, cannot be used."""
 
 
+class WorkerError(RuntimeError):
+    """Another worker has died or does not answer. This process cannot go on, and should exit."""
+
+
 class ConfigWarning(UserWarning):
     """A setting that is honoured only in part, or whose results differ from its source's."""
 

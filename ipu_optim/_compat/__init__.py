@@ -1,6 +1,7 @@
 """Differences between TensorFlow versions, and every use of TensorFlow's private API."""
 
 from ipu_optim._compat.datasets import *
+from ipu_optim._compat.distribute import *
 from ipu_optim._compat.functions import *
 from ipu_optim._compat.graphs import *
 from ipu_optim._compat.optimizers import *

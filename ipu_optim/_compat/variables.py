@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Callable, Iterator
+from typing import Callable, Iterator, Sequence
 
 import tensorflow as tf
+from tensorflow.python.framework import ops
 from tensorflow.python.ops import resource_variable_ops
 
 from ipu_optim._compat.graphs import is_eager_tensor
@@ -14,6 +15,15 @@ try:
     from tensorflow.python.trackable.base import Trackable as Trackable
 except ImportError:
     from tensorflow.python.training.tracking.base import Trackable as Trackable
+
+
+def without_keras(value: Any) -> Any:
+    """Return the `tf.Variable` inside a Keras variable, and anything else as it is."""
+    if type(value).__name__ == "AutoCastVariable":  # Keras 2, which reads it in the layer's dtype.
+        return value._variable
+    if type(value).__module__.startswith("keras.") and isinstance(getattr(value, "_value", None), tf.Variable):
+        return value._value
+    return value
 
 
 def is_resource_variable(variable: object) -> bool:
@@ -57,3 +67,33 @@ def sole_variable_creator(creator: Callable[..., tf.Variable]) -> Iterator[None]
     finally:
         for graph, creators, strategies in saved:
             graph._variable_creator_stack, graph._distribution_strategy_stack = creators, strategies
+
+
+def read_values(variables: Sequence[Any], session: Any = None) -> list[Any]:
+    """Return the values of variables as arrays: eagerly, or through a session, which may be the default one."""
+    session = _session_for(session)
+    if session:
+        return session.run([without_keras(variable) for variable in variables])
+    return [variable.numpy() for variable in variables]
+
+
+def load_values(variables: Sequence[Any], values: Sequence[Any], session: Any = None) -> None:
+    session = _session_for(session)
+    if session:  # Feeding the initializers adds no op, so this works in a finalized graph.
+        initializers = [without_keras(variable).initializer for variable in variables]
+        session.run(initializers, {op.inputs[1]: value for op, value in zip(initializers, values)})
+    else:
+        for variable, value in zip(variables, values):
+            variable.assign(value)
+
+
+def _session_for(session: Any) -> Any:
+    session = session or tf.compat.v1.get_default_session()
+    if session is None and not tf.executing_eagerly():
+        raise ValueError("Variables in a graph have values only in a session. Pass one.")
+    return session
+
+
+def colocated(tensor: Any) -> ContextManager[None]:
+    """Place ops beside a tensor. The public `colocate_with` does the same, but logs that it is deprecated."""
+    return ops.colocate_with(tensor)

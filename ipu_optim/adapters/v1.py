@@ -7,6 +7,8 @@ from typing import Any, Callable, Iterable
 import tensorflow as tf
 
 from ipu_optim._compat import unannotated
+from ipu_optim.backend import as_gradient
+from ipu_optim.replicas import parameter_servers
 from ipu_optim.step import intake, variables
 from ipu_optim.step.step import Step, Supplied
 from ipu_optim.step.store import Store
@@ -37,7 +39,16 @@ class StepOptimizer(tf.compat.v1.train.Optimizer):
             weights = _some(variables.select(var_list, variables.trainable))
             pairs = super().compute_gradients(self.scale_loss(loss), weights, *args, **kwargs)
         if step.options.weighted:
-            pairs.append((tf.reshape(tf.cast(self._supplied["weight"], tf.float32), []), step.weight_total))
+            weight = tf.reshape(tf.cast(self._supplied["weight"], tf.float32), [])
+            pairs.append((as_gradient(weight), step.weight_total))
+        if parameter_servers.synchronous_replicas():
+            if self._in_pipeline or tf.inside_function():
+                raise ValueError(
+                    "SyncReplicasOptimizer hands out one token per Session.run, so it cannot work inside a "
+                    "pipeline or a loop. Use it on optimizer().minimize in a plain graph, or ipu_optim.connect()."
+                )
+            # Its accumulators add in the gradient's dtype, and average a sparse row over those who sent it.
+            pairs = [(g if g is None else intake.densified(g, weight), weight) for g, weight in pairs]
         return pairs
 
     @unannotated

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Protocol, Sequence
 
 import tensorflow as tf
 
+from ipu_optim.backend import building_for_sdk
+from ipu_optim.errors import IpuWarning
+from ipu_optim.replicas import collectives, parameter_servers, strategy, workers
 from ipu_optim.replicas.device import DeviceReplicas
+from ipu_optim.replicas.processes import ProcessReplicas
 
 
 class Replicas(Protocol):
@@ -17,7 +22,23 @@ class Replicas(Protocol):
         """Return the total number of replicas, as a float32 scalar."""
 
 
-def current() -> Replicas:
+def current(weights: Sequence[tf.Variable], applied_steps: tf.Variable) -> Replicas:
+    """Choose how the update that is being built averages, from where it is built."""
+    if building_for_sdk():  # Under PopDist too, where the device's replicas span all processes.
+        return DeviceReplicas()
+    synchronous, mirrored, joined = parameter_servers.synchronous_replicas(), strategy.current(), workers.connected()
+    if synchronous or parameter_servers.hold(weights):
+        return parameter_servers.ServerReplicas(synchronous or 1)
+    if mirrored:
+        if joined:
+            raise ValueError("Both a strategy and connect() or Horovod would average the gradients. Use one of them.")
+        return strategy.StrategyReplicas(mirrored)
+    if joined:
+        return ProcessReplicas(joined._sum, joined.count, weights, applied_steps)
+    cluster = None if tf.distribute.has_strategy() else collectives.described_cluster()
+    if cluster and len(cluster.members) > 1:
+        message = "TF_CONFIG names several workers, but this one trains alone. Call ipu_optim.connect() first."
+        warnings.warn(message, IpuWarning, stacklevel=2)
     return DeviceReplicas()
 
 
@@ -27,5 +48,7 @@ def checked_count(replicas: Replicas, stated: int | None) -> tf.Tensor:
     if stated is None:
         return count
     message = f"replicas is {stated} in the optimizer's options. Change it, or the IPU count. The program has"
-    with tf.control_dependencies([tf.debugging.Assert(tf.equal(count, stated), [message, tf.cast(count, tf.int32)])]):
+    name = "replicas_option_differs_from_the_device"  # All that an IPU shows of a failed assertion.
+    check = tf.debugging.Assert(tf.equal(count, stated), [message, tf.cast(count, tf.int32)], name=name)
+    with tf.control_dependencies([check]):
         return tf.identity(count)

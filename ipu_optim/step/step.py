@@ -7,7 +7,7 @@ from typing import Any, Mapping, Sequence
 import tensorflow as tf
 
 from ipu_optim import replicas
-from ipu_optim.backend import require_visible_overflow
+from ipu_optim.backend import only_if, require_visible_overflow
 from ipu_optim.step import clipping, rate, variables
 from ipu_optim.step.algorithm import Algorithm
 from ipu_optim.step.counters import Counters
@@ -43,16 +43,21 @@ class Step:
         weights: Sequence[tf.Variable],
         supplied: Supplied,
         global_steps: Sequence[tf.Variable],
+        engine: replicas.Replicas,
         scaled: bool = True,
     ) -> tf.Operation:
         """Make one update from one replica's float32 sums of scaled gradients.
 
         With a weight output, the last gradient is the weights' total.
         """
-        options, engine = self.options, replicas.current()
+        options = self.options
 
-        # Average over replicas.
-        gradients = engine.mean(gradients)
+        # Average over replicas, in one exchange. A rate from the last stage may come from each replica's data.
+        learning_rate = self._scheduled_rate(supplied)
+        if "learning_rate" in supplied or "global_step" in supplied:
+            *gradients, learning_rate = engine.mean([*gradients, learning_rate])
+        else:
+            gradients = engine.mean(gradients)
 
         # Unscale: so far only a factor, which waits for the clipping factor to save a pass over the gradients.
         scale = self.counters.loss_scale() if scaled else 1.0
@@ -72,14 +77,14 @@ class Step:
         # Clip, and update.
         if options.clip_norm:
             factor = factor * clipping.shrinkage(norm, options.clip_norm)
-        learning_rate = self._learning_rate(supplied, engine)
+        learning_rate = self._scaled_by_replicas(learning_rate, engine)
         function = self.update.function_for(weights)
 
         def update() -> tf.Tensor:
             true_gradients = clipping.scale_and_clip(gradients, factor, options)
             return function(learning_rate, *true_gradients)
 
-        done = update() if applied is None else tf.cond(applied, update, lambda: tf.constant(False))
+        done = update() if applied is None else only_if(applied, update, function.captured_inputs)
 
         # Count.
         with tf.control_dependencies([done]):
@@ -89,7 +94,7 @@ class Step:
                 counted += self.counters.rescale(scale, finite, informative)
         return tf.group(counted)
 
-    def _learning_rate(self, supplied: Supplied, engine: replicas.Replicas) -> tf.Tensor:
+    def _scheduled_rate(self, supplied: Supplied) -> tf.Tensor:
         options = self.options
         if "learning_rate" in supplied:
             value = tf.cast(supplied["learning_rate"], tf.float32)
@@ -97,9 +102,10 @@ class Step:
             step = supplied.get("global_step", self.counters.metrics["applied_steps"])
             step = tf.convert_to_tensor(step)
             value = rate.on_device(options, step + options.first_step if options.first_step else step)
-        value = tf.reshape(value, [])
-        if "learning_rate" in supplied or "global_step" in supplied:  # It may come from each replica's data.
-            (value,) = engine.mean([value])
+        return tf.reshape(value, [])
+
+    def _scaled_by_replicas(self, value: tf.Tensor, engine: replicas.Replicas) -> tf.Tensor:
+        options = self.options
         if options.replicas or options.scale_learning_rate != "none":
             count = replicas.checked_count(engine, options.replicas)
             value = value * count ** {"none": 0.0, "linear": 1.0, "sqrt": 0.5}[options.scale_learning_rate]

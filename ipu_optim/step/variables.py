@@ -9,17 +9,14 @@ from typing import Any, Callable, Iterable, Iterator, Sequence
 import tensorflow as tf
 
 from ipu_optim import _compat
+from ipu_optim.backend import strategy_device
 
 MASTER_SUFFIX = "/master"
 
 
 def unwrap(value: Any) -> Any:
-    """Return the `tf.Variable` inside a Keras variable, and anything else as it is."""
-    if type(value).__name__ == "AutoCastVariable":  # Keras 2, which reads it in the layer's dtype.
-        return value._variable
-    if type(value).__module__.startswith("keras.") and isinstance(getattr(value, "_value", None), tf.Variable):
-        return value._value
-    return value
+    """Return the plain `tf.Variable` behind a Keras variable or a mirrored one, and anything else as it is."""
+    return _compat.primary(_compat.without_keras(value))
 
 
 def is_variable(value: Any) -> bool:
@@ -55,13 +52,14 @@ def select(var_list: Any, candidates: Callable[[], Sequence[tf.Variable]]) -> li
     found: dict[int, tf.Variable] = {}
     for item in tf.nest.flatten(chosen):
         if not isinstance(item, str):
-            found[id(unwrap(item))] = unwrap(item)
+            # Of a mirrored variable, each replica differentiates its own copy.
+            found[id(unwrap(item))] = tf.distribute.get_strategy().extended.value_container(unwrap(item))
             continue
         named = [v for v in candidates() if matches(name_of(v), [item])]
         if not named:
             names = ", ".join(name_of(v) for v in candidates()[:20]) or "none"
             raise ValueError(f"var_list: {item!r} matches no trainable variable. The model has: {names}.")
-        found.update((id(v), v) for v in named)
+        found.update((id(unwrap(v)), v) for v in named)
     return list(found.values())
 
 
@@ -89,8 +87,12 @@ def creating_state() -> Iterator[list[tuple[str, tf.Variable]]]:
         if tf.is_tensor(value) and tf.get_static_value(value) is not None:
             kwargs["initial_value"] = tf.get_static_value(value)  # A constant must leave its function too.
         with tf.init_scope(), contextlib.ExitStack() as stack:
+            ipu = strategy_device(strategy) if strategy else None
+            if ipu and callable(value) and tf.executing_eagerly():
+                with tf.device("/device:CPU:0"):  # On the IPU each value would be a program to compile.
+                    kwargs["initial_value"] = value()
             if strategy:
-                stack.enter_context(tf.device(strategy.extended.parameter_devices[0]))
+                stack.enter_context(tf.device(ipu or strategy.extended.parameter_devices[0]))
             variable = next_creator(**{**kwargs, "trainable": False, "use_resource": True})
         created.append((kwargs.get("name") or "variable", variable))
         return variable

@@ -1,0 +1,38 @@
+"""Parameter servers, where the mean is taken before the step (synchronous) or not at all (asynchronous)."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, Sequence
+
+import tensorflow as tf
+
+from ipu_optim import _compat
+
+
+def synchronous_replicas() -> int | None:
+    """Return how many gradients a `SyncReplicasOptimizer` averages, if one is the caller.
+
+    It tells the optimizer that it wraps nothing, so the call stack is the only place where it shows.
+    """
+    frame: Any = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_filename.endswith("sync_replicas_optimizer.py"):
+            return _compat.replicas_to_aggregate(frame.f_locals["self"])
+        frame = frame.f_back
+    return None
+
+
+def hold(weights: Sequence[tf.Variable]) -> bool:
+    return any(tf.DeviceSpec.from_string(weight.device or "").job == "ps" for weight in weights)
+
+
+class ServerReplicas:
+    def __init__(self, count: int) -> None:
+        self._count = count
+
+    def mean(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        return list(tensors)
+
+    def count(self) -> tf.Tensor:
+        return tf.constant(float(self._count))

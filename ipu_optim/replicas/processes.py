@@ -1,0 +1,77 @@
+"""One exchange between processes per update, on top of the mean within each."""
+
+from __future__ import annotations
+
+import math
+from typing import Callable, Iterator, Sequence
+
+import tensorflow as tf
+
+from ipu_optim.replicas.device import DeviceReplicas
+
+_BUCKET = 2**22
+"""Elements per message. Smaller tensors are packed together, and larger ones travel as they are."""
+_SAMPLE = 4
+
+_UNEQUAL = (
+    "The workers do not start from the same state. Call workers.broadcast() with the variables of the model and "
+    "the optimizer, after creating or restoring them."
+)
+
+
+class ProcessReplicas:
+    """Every process has the same number of replicas of its own, and `total` adds a tensor up over processes."""
+
+    def __init__(
+        self,
+        total: Callable[[tf.Tensor], tf.Tensor],
+        processes: int,
+        weights: Sequence[tf.Variable],
+        applied_steps: tf.Variable,
+    ) -> None:
+        self._total, self._processes, self._local = total, processes, DeviceReplicas()
+        self._weights, self._applied_steps = weights, applied_steps
+
+    def mean(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """Also refuses workers that start apart, which equal gradients would never bring together."""
+        step = tf.cast(self._applied_steps % 1024, tf.float32)
+        sample = tf.concat([tf.cast(tf.reshape(w, [-1])[:_SAMPLE], tf.float32) for w in self._weights], 0)
+        *means, mean_step, mean_sample = packed_mean(
+            [*self._local.mean(tensors), step, sample], self._total, self._processes
+        )
+        apart = tf.reduce_any(tf.abs(sample - mean_sample) > 1e-5 * tf.abs(mean_sample))
+        unequal = tf.not_equal(step, mean_step) | (apart & tf.equal(self._applied_steps, 0))
+        with tf.control_dependencies([tf.debugging.Assert(~unequal, [_UNEQUAL])]):
+            return [tf.identity(mean) for mean in means]
+
+    def count(self) -> tf.Tensor:
+        return self._local.count() * self._processes
+
+
+def packed_mean(tensors: Sequence[tf.Tensor], total: Callable[[tf.Tensor], tf.Tensor], count: int) -> list[tf.Tensor]:
+    """Average over processes in few messages, sent in the same order by all."""
+    sizes = [math.prod(tensor.shape) for tensor in tensors]
+    means: dict[int, tf.Tensor] = {}
+    previous: list[tf.Tensor] = []
+    for bucket in _buckets(sizes):
+        message = tf.concat([tf.reshape(tensors[i], [-1]) for i in bucket], 0)
+        with tf.control_dependencies(previous):
+            previous = [total(message)]
+        parts = tf.split(previous[0] / count, [sizes[i] for i in bucket])
+        means.update((i, tf.reshape(part, tensors[i].shape)) for i, part in zip(bucket, parts))
+    return [means[i] for i in range(len(tensors))]
+
+
+def _buckets(sizes: Sequence[int]) -> Iterator[list[int]]:
+    bucket: list[int] = []
+    filled = 0
+    for index, size in enumerate(sizes):
+        if size >= _BUCKET:
+            yield [index]
+            continue
+        bucket, filled = [*bucket, index], filled + size
+        if filled >= _BUCKET:
+            yield bucket
+            bucket, filled = [], 0
+    if bucket:
+        yield bucket
