@@ -27,6 +27,17 @@ REQUIRED: Any = inspect.Parameter.empty
 Parser = Callable[[str, Any], Any]
 Record = TypeVar("Record")
 
+FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+NUMBER = re.compile(r"[-+]?(?:(?:0|[1-9][0-9_]*)(?:\.[0-9_]*)?|\.[0-9][0-9_]*)(?:[eE][-+]?[0-9]+)?\Z")
+
+_TYPE_WORDS = {
+    "float": "a number",
+    "int": "a whole number",
+    "bool": "true or false",
+    "str": "text",
+    "array": "a list",
+    "object": "a mapping",
+}
 _FLOAT32 = np.finfo(np.float32)
 _declared: dict[type, tuple[Option, ...]] = {}
 
@@ -56,10 +67,19 @@ def options_of(cls: type) -> tuple[Option, ...]:
     return _declared[cls]
 
 
-def refuse(key: str, value: object, problem: str) -> NoReturn:
+def brief(value: object) -> str:
+    """Return a value's repr, cut to a length that suits a message."""
     short = reprlib.Repr()
     short.maxstring = short.maxother = 80
-    raise ConfigError(f"{key}: {short.repr(value)} is not valid: {problem}")
+    try:
+        return short.repr(value)
+    except ValueError:  # An integer with too many digits to print.
+        return "..."
+
+
+def refuse(key: str, value: object, problem: str) -> NoReturn:
+    """Raise the error for a bad value. Like every error about an option, it starts with the key."""
+    raise ConfigError(f"{key}: {brief(value)} is not valid: {problem}")
 
 
 def convert(key: str, value: Any, annotation: Any) -> Any:
@@ -72,13 +92,16 @@ def convert(key: str, value: Any, annotation: Any) -> Any:
         return _patterns(key, value)
     choices = [choice for a in alternatives if get_origin(a) is Literal for choice in get_args(a)]
     if isinstance(value, str):
-        value = next((choice for choice in choices if str(choice).lower() == value.lower()), value)
+        words = [*choices, None] if type(None) in alternatives and str not in alternatives else choices
+        value = next((word for word in words if str(word).lower() == value.strip().lower()), value)
     try:
-        value = msgspec.convert(value, annotation, strict=False)
-    except (ValueError, OverflowError, msgspec.ValidationError) as error:
+        value = msgspec.convert(_respelled(value, annotation), annotation, strict=False)
+    except (OverflowError, SystemError):  # msgspec raises either for an integer that no float can hold.
+        refuse(key, given, "it is too large.")
+    except (ValueError, msgspec.ValidationError) as error:
         if choices:
             refuse(key, given, f"choose one of {', '.join(map(repr, choices))}.{suggest(given, map(str, choices))}")
-        refuse(key, given, str(error).replace("`", "").replace("Expected", "expected") + ".")
+        refuse(key, given, _in_words(str(error), given))
     except TypeError:  # A class that cannot be built from plain data.
         if isinstance(annotation, type) and not isinstance(value, annotation):
             refuse(key, given, f"expected a {annotation.__name__}.")
@@ -86,6 +109,43 @@ def convert(key: str, value: Any, annotation: Any) -> Any:
         if isinstance(number, float) and not (math.isfinite(number) and abs(number) <= float(_FLOAT32.max)):
             refuse(key, given, "expected a finite number that float32 can hold.")
     return value
+
+
+def _respelled(value: Any, annotation: Any) -> Any:
+    """Read a quoted number or flag in the spellings that msgspec does not know, such as `.5` and `yes`."""
+    kinds = _scalar_types(annotation)
+    if isinstance(value, (list, tuple)) and get_origin(annotation) is not None and str not in kinds:
+        return [_respelled(item.item() if isinstance(item, np.generic) else item, annotation) for item in value]
+    if not isinstance(value, str) or str in kinds or Any in kinds:
+        return value
+    text = value.strip().lower()
+    if bool in kinds and text in FLAGS:
+        return FLAGS[text]
+    return number_in(text) if kinds & {int, float} and number_in(text) is not None else value
+
+
+def _scalar_types(annotation: Any) -> set[Any]:
+    if get_origin(annotation) is None:
+        return {annotation} if isinstance(annotation, type) or annotation is Any else set()
+    return set().union(*map(_scalar_types, get_args(annotation)))
+
+
+def number_in(text: str) -> int | float | None:
+    """Return the decimal number that `text` spells. `010` is none, since YAML takes it for 8 and people for 10."""
+    if len(text) > 100 or not NUMBER.match(text):
+        return None
+    digits = text.replace("_", "")
+    return int(digits) if digits.lstrip("+-").isdigit() else float(digits)
+
+
+def _in_words(message: str, given: Any) -> str:
+    """Reword one of msgspec's messages for someone who is editing a config."""
+    message = re.sub(r", got `\w+`| \| null", "", message).replace("Expected", "expected")
+    message = re.sub(r" - at `\$\[(\d+)\]`", lambda match: f" as item {int(match[1]) + 1}", message)
+    message = re.sub(r"`(\w+)`", lambda match: _TYPE_WORDS.get(match[1], match[1]), message).replace("`", "")
+    if isinstance(given, str) and "number" in message and re.fullmatch(r"[-+]?\d[\d.,' %e+-]*", given.strip(), re.I):
+        message += ", written like 1500, 0.001 or 1e-3: no commas, spaces, percent sign or leading zeros"
+    return f"{message}."
 
 
 def _patterns(key: str, value: Any) -> tuple[str, ...]:

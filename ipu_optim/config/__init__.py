@@ -1,26 +1,55 @@
-"""Optimizer functions from config files and mappings."""
+"""Optimizer functions from config files and mappings.
+
+`reading` turns a file into data, `translation` turns that into native options with one of the `dialects`, and
+`loading` builds the function. Only the last imports TensorFlow.
+"""
 
 from __future__ import annotations
 
-import os
-from typing import Any, Mapping
+import warnings
+from typing import TYPE_CHECKING, Any
 
-from ipu_optim import optimizers, registry  # noqa: F401  (importing the optimizers registers them)
-from ipu_optim.config.reading import read_file
-from ipu_optim.errors import ConfigError
-from ipu_optim.factory import OptimizerFunction
+from ipu_optim.errors import ConfigWarning
+
+if TYPE_CHECKING:
+    from ipu_optim.config.reading import Source
+    from ipu_optim.factory import OptimizerFunction
 
 
-def from_config(source: str | os.PathLike[str] | Mapping[str, Any], **overrides: Any) -> OptimizerFunction:
-    """Build an optimizer function from a mapping, or from a YAML or JSON file."""
-    if isinstance(source, Mapping):
-        config = {key: value for key, value in source.items() if key not in ("task", "trainer", "tune")}
-        config.update(overrides)
-        if "optimizer" not in config:
-            raise ConfigError(f"optimizer is missing: choose one of {', '.join(registry.available())}.")
-        return registry.get(config.pop("optimizer"))(**config)
-    config = read_file(source)
-    try:
-        return from_config(config, **overrides)
-    except ConfigError as error:
-        raise ConfigError(f"{source}: {error}") from error
+def from_config(
+    source: Source,
+    *,
+    dialect: str | None = None,
+    key: str | None = None,
+    base: Source | None = None,
+    total_steps: int | None = None,
+    num_examples: int | None = None,
+    **overrides: Any,
+) -> OptimizerFunction:
+    """Build an optimizer function from a YAML, JSON or TOML file, or from a mapping.
+
+        from_config("train.yaml", clip_norm=1.0)
+        from_config("configs.yml", key="resnet50_bn_16ipus", num_examples=1281167)
+
+    A setting that affects the update and is not honoured in full gives a `ConfigWarning`.
+
+    Args:
+        source: A file's path, or a mapping.
+        dialect: native, model_garden, graphcore_conformer, graphcore_bert, graphcore_cnns, deepmd or returnn.
+            Unset, it is recognised from the keys.
+        key: The block to read, in a file that holds several configs.
+        base: A file or mapping that `source` is laid over, such as a Model Garden experiment's defaults.
+        total_steps: The run's length in updates. It wins over the config's.
+        num_examples: Examples per epoch, for lengths in epochs.
+        **overrides: Native options, which win over the config's. `optimizer` replaces the algorithm.
+
+    Raises:
+        ConfigError: With the file, the line, the key, the value and the fix.
+    """
+    from ipu_optim.config.loading import load
+
+    sizes = {"total_steps": total_steps, "num_examples": num_examples}
+    loaded = load(source, dialect=dialect, key=key, base=base, overrides=overrides, **sizes)
+    for message in (*loaded.warnings, *loaded.trainer_only):
+        warnings.warn(message, ConfigWarning, stacklevel=2)
+    return loaded.function

@@ -2,24 +2,55 @@
 
 from __future__ import annotations
 
-import copy
-from typing import Any, Iterable, Mapping
+from typing import Any, Iterable, Mapping, NamedTuple
 
-import yaml
-
+from ipu_optim.config.document import Document, KeyPath, Place, find_key, fold
+from ipu_optim.config.formats import yaml_text
 from ipu_optim.errors import ConfigError
+
+COMMAND_LINE = Place("--set")
+
+
+class Setting(NamedTuple):
+    keys: tuple[str, ...]
+    value: Any
+
+    @classmethod
+    def parse(cls, text: str) -> Setting:
+        key, equals, value = text.partition("=")
+        keys = tuple(part.strip() for part in key.split("."))
+        if not equals or not all(keys):
+            raise ConfigError(f"--set {text}: write it as key=value, as in learning_rate.initial=0.1.")
+        if not value.strip():
+            raise ConfigError(f"--set {text}: the value is missing. To unset the key, write {key}=null.")
+        return cls(keys, yaml_text.parse_value(value, f"--set {text}"))
+
+    @property
+    def path(self) -> KeyPath:
+        return tuple(map(fold, self.keys))
+
+    def apply(self, config: dict[Any, Any]) -> None:
+        """Change `config` in place. A single value on the way, such as a constant rate, gives way to a mapping."""
+        *parents, last = self.keys
+        for parent in parents:
+            key = find_key(config, parent)
+            if isinstance(config.get(key), list):
+                raise ConfigError(f"--set {'.'.join(self.keys)}: {key} is a list. Set all of it, as in {key}=[1,2].")
+            if not isinstance(config.get(key), dict):
+                config[key] = {}
+            config = config[key]
+        config[find_key(config, last)] = self.value
 
 
 def apply_settings(config: Mapping[str, Any], settings: Iterable[str]) -> dict[str, Any]:
     """Return a copy of `config` with each setting applied. Values are read as YAML."""
-    result = copy.deepcopy(dict(config))
+    return with_settings(Document.of(config), map(Setting.parse, settings)).data
+
+
+def with_settings(document: Document, settings: Iterable[Setting]) -> Document:
+    data, places = Document.of(document.data).data, dict(document.places)
     for setting in settings:
-        key, equals, text = setting.partition("=")
-        if not equals:
-            raise ConfigError(f"--set {setting}: write it as key=value.")
-        *parents, last = key.split(".")
-        section = result
-        for parent in parents:
-            section = section.setdefault(parent, {})
-        section[last] = yaml.safe_load(text)
-    return result
+        setting.apply(data)
+        places = {path: place for path, place in places.items() if path[: len(setting.path)] != setting.path}
+        places[setting.path] = COMMAND_LINE
+    return Document(data, document.source, places)

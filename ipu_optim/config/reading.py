@@ -1,24 +1,90 @@
-"""From a file to a mapping."""
+"""From a file to plain data."""
 
 from __future__ import annotations
 
 import json
 import os
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable, Mapping, Union
 
-import yaml
+from ipu_optim.config.document import MAX_BYTES, Document, Place
+from ipu_optim.config.formats import json_text, toml_text, yaml_text
+from ipu_optim.errors import ConfigError, suggest
+from ipu_optim.schema import brief
 
-from ipu_optim.errors import ConfigError
+Source = Union[str, "os.PathLike[str]", Mapping[str, Any]]
+
+_PARSERS = {
+    **dict.fromkeys([".yaml", ".yml"], yaml_text.parse),
+    **dict.fromkeys([".json", ".jsonc"], json_text.parse),
+    ".toml": toml_text.parse,
+}
 
 
 def read_file(source: str | os.PathLike[str]) -> dict[str, Any]:
-    path = Path(source)
+    """Return the mapping in a YAML, JSON or TOML file."""
+    return read(source).data
+
+
+def read(source: Source) -> Document:
+    """Return a file's or a mapping's contents, as a copy that is within the limits."""
+    if isinstance(source, Mapping):
+        return Document.of(source)
+    if not isinstance(source, (str, os.PathLike)):
+        raise ConfigError(f"A config is a file's path or a mapping; got {brief(source)}.")
+    name = os.fspath(source)
+    text = _decode(_contents(name), name)
+    tree = _parser(name, text)(text, name)
+    if tree is None:
+        Place(name).fail("the file is empty. Start with 'optimizer: adam' and 'learning_rate: 0.001'.")
+    if not isinstance(tree, dict):
+        Place(name).fail(f"expected a mapping, such as 'optimizer: adam', and found {brief(tree)}.")
+    return Document.of(tree, name)
+
+
+def _contents(name: str) -> bytes:
+    if "\n" in name or not name:
+        raise ConfigError(f"{brief(name)} is not a path. Pass a file's path, or a mapping.")
+    path = Path(os.path.expanduser(name))
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        config = json.loads(text) if path.suffix == ".json" else yaml.safe_load(text)
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        raise ConfigError(f"{path}: {error}") from error
-    if not isinstance(config, dict):
-        raise ConfigError(f"{path}: expected a mapping of options.")
-    return config
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except FileNotFoundError:
+        neighbours = os.listdir(path.parent) if os.access(path.parent, os.R_OK) else []
+        Place(name).fail(f"there is no such file.{suggest(path.name, neighbours)}")
+    except (OSError, ValueError) as error:
+        Place(name).fail(f"it cannot be read: {str(getattr(error, 'strerror', None) or error).lower()}.")
+    if len(raw) > MAX_BYTES:
+        Place(name).fail(f"it is larger than {MAX_BYTES:,} bytes, which is the limit. Is it a config file?")
+    return raw
+
+
+def _decode(raw: bytes, name: str) -> str:
+    encoding = json.detect_encoding(raw)  # By the byte-order mark, or by where the zero bytes are.
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError:
+        if encoding != "utf-8":
+            Place(name).fail(f"it starts as {encoding} text, but does not go on so. Save it as UTF-8.")
+        text = raw.decode("cp1252", errors="replace")  # What Windows editors call ANSI.
+    text = re.sub(r"\r+\n?", "\n", text).lstrip("\ufeff").rstrip("\x1a")
+    control = re.search(r"[\x00-\x08\x0b\x0e-\x1f]", text)
+    if control:
+        place = Place(name, text.count("\n", 0, control.start()) + 1)
+        place.fail(f"it has the control character {control[0]!r}. A config is YAML, JSON or TOML text.")
+    return text
+
+
+def _parser(name: str, text: str) -> Callable[[str, str], Any]:
+    suffix = Path(name).suffix.lower()
+    if suffix in _PARSERS:
+        return _PARSERS[suffix]
+    if suffix == ".py" or re.match(r"#!.*(python|rnn|returnn)", text):
+        Place(name).fail(
+            "this is Python, and reading a config never runs code. Pass its settings as a mapping or JSON."
+        )
+    first = next((line for line in map(str.strip, text.split("\n")) if line and not line.startswith("#")), "")
+    if first.startswith(("{", "//", "/*")):
+        return json_text.parse
+    return toml_text.parse if re.match(r"""\[[\w."' -]+\]|[\w."'-]+\s*=""", first) else yaml_text.parse

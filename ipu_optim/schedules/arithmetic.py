@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Callable, NamedTuple
 
 import numpy as np
@@ -18,16 +19,23 @@ class Arithmetic(NamedTuple):
     maximum: Callable[[Number, Number], Number]
     power: Callable[[Number, Number], Number]
     floor: Callable[[Number], Number]
-    cos: Callable[[Number], Number]
+    absolute: Callable[[Number], Number]
+    sin: Callable[[Number], Number]
     epsilon: float
 
     def periods(self, steps: Number, period: float) -> Number:
-        """Count whole periods. The nudge is for compilers that divide by multiplying with a reciprocal."""
-        return self.floor(steps / period * (1 + 2 * self.epsilon))
+        """Count whole periods, exactly even where the division rounds or is done with a reciprocal."""
+        count = self.floor(steps / period + self.absolute(steps / period) * (2 * self.epsilon))
+        return self.where(count * period - steps > 0.5, count - 1, count)
 
     def progress(self, steps: Number, length: Number) -> Number:
-        """Return the share of `length` that has passed, held to 0..1, and exactly 1 from the end on."""
-        return self.where(steps >= length, 1.0, self.maximum(steps / length, 0.0))
+        """Return the share of `length` that has passed, which is exactly 1 from the end on."""
+        return self.where(steps >= length, 1.0, steps / length)
+
+    def half_cosine(self, progress: Number) -> Number:
+        """Return `(1 + cos(pi * progress)) / 2`, in a form that keeps its precision near the end."""
+        root = self.sin(math.pi / 2 * (1 - progress))
+        return root * root
 
 
 def _float32(value: Any) -> tf.Tensor:
@@ -45,9 +53,10 @@ DEVICE = Arithmetic(
     _binary(tf.maximum),
     _binary(tf.pow),
     tf.floor,
-    tf.cos,
+    tf.abs,
+    tf.sin,
     float(np.finfo(np.float32).eps),
 )
 HOST = Arithmetic(
-    np.float64, np.where, np.minimum, np.maximum, np.power, np.floor, np.cos, float(np.finfo(np.float64).eps)
+    np.float64, np.where, np.minimum, np.maximum, np.power, np.floor, np.abs, np.sin, float(np.finfo(np.float64).eps)
 )

@@ -30,6 +30,8 @@ def parse_schedule(given: Mapping[str, Any], length: RunLength, warmup: Warmup |
     given = dict(given)
     name = given.pop("schedule", None)
     cls = SCHEDULES.get(str(name).lower())
+    if name is None:
+        raise ConfigError(f"learning_rate.schedule is missing: choose one of {', '.join(SCHEDULES)}.")
     if cls is None:
         hint = suggest(name, SCHEDULES)
         schema.refuse("learning_rate.schedule", name, f"choose one of {', '.join(SCHEDULES)}.{hint}")
@@ -37,16 +39,18 @@ def parse_schedule(given: Mapping[str, Any], length: RunLength, warmup: Warmup |
     if length.total_steps and "decay_steps" in {f.name for f in dataclasses.fields(cls)}:
         delay = warmup.steps if warmup and warmup.mode == "shift" else 0
         delay += schema.convert("learning_rate.offset", given.get("offset", 0), float)
-        if "decay_steps" not in given and delay >= length.total_steps:
-            schema.refuse("total_steps", length.total_steps, f"the decay only starts at step {delay:g}.")
+        if "decay_steps" not in given and delay + 1 > length.total_steps:
+            schema.refuse(
+                "total_steps", length.total_steps, f"the decay only starts at step {delay:g}. Run for longer."
+            )
         given.setdefault("decay_steps", length.total_steps - delay)
     return schema.parse_record(cls, "learning_rate", given, f"the {cls.name} schedule")
 
 
 def parse_warmup(given: Any, length: RunLength) -> Warmup:
-    if isinstance(given, Mapping):
-        given = _in_steps(Warmup, "warmup", given, length)
-    return schema.parse_record(Warmup, "warmup", given)
+    if not isinstance(given, Mapping):
+        schema.refuse("warmup", given, "give a mapping, such as {steps: 100, power: 2}, or use warmup_steps.")
+    return schema.parse_record(Warmup, "warmup", _in_steps(Warmup, "warmup", given, length))
 
 
 def _in_steps(cls: type, key: str, given: Mapping[str, Any], length: RunLength) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Callable, Optional
 from typing_extensions import Literal
 
 from ipu_optim.schedules.arithmetic import Arithmetic, Number
-from ipu_optim.schema import REQUIRED, NonNegative, Positive, Settings, Steps, option
+from ipu_optim.schema import REQUIRED, NonNegative, Positive, Settings, Steps, option, refuse
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,10 @@ class Warmup(Settings):
     target: Optional[NonNegative] = option(None, "The rate at the ramp's end, if not the schedule's.")
     min_step: Steps = option(0, "Earlier steps get this step's rate.")
     minimum: NonNegative = option(0.0, "A floor under the ramp.")
+
+    def __post_init__(self) -> None:
+        if 0 < self.steps < 1:
+            refuse("warmup.steps", self.steps, "give a number of steps, not a share of the run.")
 
     def rate(self, xp: Arithmetic, step: Number, schedule: Callable[[Number], Number]) -> Number:
         if self.steps == 0:

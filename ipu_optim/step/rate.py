@@ -28,6 +28,8 @@ def on_host(options: Options, step: int) -> float:
     source = options.learning_rate
     if source is None:
         raise ValueError("The last stage supplies the rate, so only metrics['learning_rate'] knows it.")
+    if not step >= 0:
+        raise ValueError(f"Steps count from 0; got {step!r}.")
 
     def unscheduled(x: Number) -> float:
         if callable(source):

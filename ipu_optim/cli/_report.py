@@ -1,0 +1,88 @@
+"""The page that `explain` prints."""
+
+from __future__ import annotations
+
+from rich.console import Console
+from rich.text import Text
+
+from ipu_optim.cli import _charts
+from ipu_optim.cli._display import columns, console, heading, shown
+from ipu_optim.config import explanation
+from ipu_optim.config.document import fold
+from ipu_optim.config.explanation import Curve, Row
+from ipu_optim.config.loading import Loaded
+from ipu_optim.config.section import Origin
+
+
+def show(loaded: Loaded, name: str, curve: Curve | None, steps: list[int]) -> None:
+    # Measured first: building the update may refuse the config, and then nothing should be printed.
+    memory = {dtype: explanation.state_bytes(loaded.function, dtype) for dtype in ("float32", "float16")}
+    out = console()
+    out.print(Text.assemble((name, "bold"), f": {loaded.dialect} dialect"), soft_wrap=True)
+    _options(out, loaded)
+    heading(out, "Step")
+    parts = explanation.order_of_step(loaded.function)
+    columns(out, [(str(number), *part) for number, part in enumerate(parts, 1)], ("dim", "cyan", ""))
+    _memory(out, memory)
+    _rate(out, loaded, curve, steps)
+    warnings = [*loaded.warnings, *loaded.trainer_only]
+    heading(out, "Warnings", "" if warnings else "none", "bold yellow" if warnings else "bold")
+    prefixes = (f"{loaded.source}, ", f"{loaded.source}: ")
+    short = [message[len(prefixes[0]) :] if message.startswith(prefixes) else message for message in warnings]
+    columns(out, [("!", message) for message in short], ("yellow", ""))
+
+
+def _options(out: Console, loaded: Loaded) -> None:
+    rows = list(explanation.rows(loaded))
+    own = {"optimizer", *loaded.function._algorithm.values}
+    listed = [row for row in rows if row.stated or row.key in own]
+    heading(out, "Options", "* assumed by default")
+    cells = [(row.key, shown(row.value) + ("" if row.origins else " *"), _origin(row, loaded)) for row in listed]
+    columns(out, cells, ("cyan", "", "dim"))
+    rest = [f"{row.key}={shown(row.value)}" for row in rows if row not in listed and row.value not in (None, False, [])]
+    columns(out, [("*", f"Also: {', '.join(rest)}. Every other option is unset, off or 0.")], ("dim", "dim"))
+
+
+def _origin(row: Row, loaded: Loaded) -> str:
+    if not row.origins:
+        return "as in the app" if row.stated and loaded.dialect != "native" else "default"
+
+    def describe(origin: Origin) -> str:
+        place, key = origin.place, origin.key.rpartition(".")[2]
+        if place.source == loaded.source:
+            where = f"line {place.line}" if place.line else "the file"
+        else:
+            where = "command line" if not place.line else str(place)
+        return where if fold(key) == row.key.rpartition(".")[2] and len(row.origins) == 1 else f"{key} ({where})"
+
+    first, *others = row.origins
+    return ", ".join([describe(first), *(origin.key.rpartition(".")[2] for origin in others)])
+
+
+def _memory(out: Console, memory: dict[str, dict[str, float]]) -> None:
+    heading(out, "Optimizer state", "besides the weights and the pipeline's float32 gradient accumulators")
+    if memory["float32"] == memory["float16"]:
+        memory = {"": memory["float32"]}
+    rows = []
+    for dtype, slots in memory.items():
+        total = f"{sum(slots.values()):.3g} bytes per {dtype} parameter".replace("  ", " ")
+        rows.append((total, ", ".join(f"{slot} {size:.3g}" for slot, size in slots.items())))
+    columns(out, rows, ("", "dim"))
+
+
+def _rate(out: Console, loaded: Loaded, curve: Curve | None, steps: list[int]) -> None:
+    if curve is None:
+        heading(out, "Learning rate", "supplied by the last stage")
+        return
+    heading(out, "Learning rate", "on a logarithmic axis" if curve.logarithmic else "")
+    rate_at = loaded.function.learning_rate_at
+    if len({rate_at(step) for step in (*curve.sample(200), *steps)}) == 1:
+        out.print(f"  {shown(rate_at(curve.first))} at every step")
+        return
+    for label, bars in _charts.as_text(curve, rate_at, min(out.width - 14, 72), not out.options.ascii_only):
+        out.print(Text.assemble((label, "dim"), (bars, "cyan")), soft_wrap=True)
+    out.print()
+    width = len(f"{max(steps):,}")
+    notes = {curve.warmup_end: "end of the warm-up"}
+    rows = [(f"step {step:>{width},}", shown(rate_at(step)), notes.get(step, "")) for step in steps]
+    columns(out, rows, ("", "", "dim"))

@@ -1,0 +1,46 @@
+"""The command-line options that say how to read a config."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Callable, Sequence, TypeVar
+
+import click
+
+if TYPE_CHECKING:
+    from ipu_optim.config.loading import Loaded
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+_OPTIONS = [
+    click.argument("file"),
+    click.option(
+        "--set",
+        "settings",
+        multiple=True,
+        metavar="KEY=VALUE",
+        help="Change one of the file's settings, or a native option. Dots lead into sections. Repeatable.",
+    ),
+    click.option("--optimizer", metavar="NAME", help="Use this optimizer in place of the file's."),
+    click.option("--dialect", metavar="NAME", help="The file's dialect, if it is not recognised."),
+    click.option("--key", metavar="NAME", help="The block to read, in a file that holds several configs."),
+    click.option("--base", metavar="FILE", help="Defaults to lay the file over, such as a Model Garden experiment's."),
+    click.option("--total-steps", type=int, metavar="N", help="The run's length in updates."),
+    click.option("--num-examples", type=int, metavar="N", help="Examples per epoch, for lengths in epochs."),
+]
+
+
+def source_options(command: Command) -> Command:
+    """Give a command FILE and the options above. It passes them on to `load_source`."""
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+def load_source(file: str, settings: Sequence[str], optimizer: str | None, **arguments: Any) -> Loaded:
+    from ipu_optim.config.translation import translate
+
+    translation = translate(file, settings, overrides={"optimizer": optimizer} if optimizer else None, **arguments)
+
+    from ipu_optim.config.loading import build  # Only now, so that a mistake in the file need not wait for TensorFlow.
+
+    return build(translation)

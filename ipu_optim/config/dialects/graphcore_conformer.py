@@ -1,0 +1,81 @@
+"""Graphcore's conformer: flat YAML, with the Transformer's warm-up and inverse square root."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping
+
+from ipu_optim.config.dialects._shared import is_flat_app
+from ipu_optim.config.section import Declaration, Request, Section
+from ipu_optim.schema import Count, NonNegative, Positive
+
+SETTINGS: Declaration = {
+    "optimizer": (str, "sgd"),
+    "lr": (NonNegative, None),
+    "adim": (Count, 256),
+    "warmup_steps": (Count, 20000),
+    "loss_scale": (Positive, 512),
+    "replica": (Count, 1),
+    "gradient_accumulation_count": (Count, 12),
+}
+_OPTIMIZERS: dict[str, dict[str, float]] = {
+    "sgd": {},
+    "sgdm": {},
+    "adam": {"beta2": 0.98, "epsilon": 1e-6},
+    "adaml": {},
+}
+
+
+def recognises(data: Mapping[Any, Any]) -> bool:
+    return is_flat_app(data, "adim", "replica")
+
+
+def translate(config: Section, request: Request) -> dict[str, Any]:
+    config.declare(SETTINGS).check_open()
+    name = config.optimizer("optimizer", _OPTIMIZERS, request)
+    options = {
+        "optimizer": config.trace(name, "optimizer"),
+        **_OPTIMIZERS.get(name or "", {}),
+        "loss_scale": config.take("loss_scale"),
+        "replicas": config.take("replica"),
+    }
+    # A mapping without `lr` describes only the optimizer function. Its program has the rate and the count.
+    if "lr" in config or "gradient_accumulation_count" in config:
+        options.update(gradient_accumulation_count=config.take("gradient_accumulation_count"), reduction="sum")
+    if not request.has_rate:
+        options.update(_rate(config))
+    _warn_of_scaling(config, name)
+    return options
+
+
+def _rate(config: Section) -> dict[str, Any]:
+    if "lr" not in config:
+        if "warmup_steps" in config:
+            config.warn("warmup_steps", "is not used: without lr, the last stage supplies the rate.")
+        return {"outputs": ["learning_rate", "loss"]}
+    if "adim" not in config:
+        config.warn(
+            "lr", "is a factor, which the conformer divides by the root of adim (unset, so 256). It is no rate."
+        )
+    steps = config.take("warmup_steps")
+    peak = config.trace(config["lr"] * (config["adim"] * steps.value) ** -0.5, "lr", "adim", steps)
+    return {
+        "learning_rate": {"schedule": "inverse_sqrt", "initial": peak, "hold_steps": steps},
+        "warmup": {"steps": steps, "mode": "join"},
+        "first_step": 1,
+    }
+
+
+def _warn_of_scaling(config: Section, name: str | None) -> None:
+    scale = config["loss_scale"]
+    if scale != 1 and name == "sgdm":
+        config.warn(
+            "loss_scale",
+            f"is undone here, which the conformer's sgdm never does. Results will differ: its steps are {scale:g} "
+            f"times as large. Multiply the rate by {scale:g} to get them.",
+        )
+    if scale != 1 and name == "adam":
+        config.warn(
+            "loss_scale",
+            f"is undone here, which the conformer's adam never does. Results will differ: its epsilon acts {scale:g} "
+            f"times smaller. Pass epsilon={1e-6 / scale:g} to get that.",
+        )

@@ -1,0 +1,184 @@
+"""RETURNN's settings, as a mapping or JSON. Its own configs are Python, which is never run."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping, Tuple
+
+from ipu_optim.config.dialects._shared import has_any, unless_zero
+from ipu_optim.config.document import fold, lookup
+from ipu_optim.config.section import Declaration, Request, Section, Traced, argument
+from ipu_optim.schema import Count, Fraction, NonNegative, Positive, Steps, number_in
+
+_CLIPPING = {
+    "gradient_clip": "clip_value",
+    "gradient_clip_norm": "clip_tensor_norm",
+    "gradient_clip_global_norm": "clip_norm",
+}
+_FLAGS = ("adam", "nadam", "adadelta", "adagrad", "rmsprop")
+"""In the order in which RETURNN tries them."""
+_UNSUPPORTED = (
+    *("gradient_noise", "gradient_clip_avg_norm", "grad_norm_to_clip_to_zero", "maximize_grad_norm"),
+    *("global_norm_tag", "gradient_clip_global_norm_tag", "decouple_constraints", "extra_updates"),
+    *("dynamic_learning_rate", "learning_rate_control_error_measure"),
+)
+_MODES = {
+    **dict.fromkeys(["newbob", "newbob_rel", "newbob_relative"], "relative"),
+    "newbob_abs": "absolute",
+    "newbob_multi_epoch": "multi_epoch",
+    "constant": "constant",
+}
+_RELATIVE = ("relative", "multi_epoch")
+_ADAPTIVE = (*_RELATIVE, "absolute")
+_NEWBOB: dict[str, tuple[str, Any, tuple[str, ...]]] = {
+    # RETURNN's key: the trainer's key, its type, and the modes that use it. Of two spellings, the later wins.
+    "newbob_learning_rate_decay": ("decay", Positive, _ADAPTIVE),
+    "learning_rate_decay": ("decay", Positive, _ADAPTIVE),
+    "newbob_learning_rate_growth": ("growth", Positive, _ADAPTIVE),
+    "learning_rate_growth": ("growth", Positive, _ADAPTIVE),
+    "newbob_error_threshold": ("threshold", float, ("absolute",)),
+    "newbob_relative_error_threshold": ("threshold", float, _RELATIVE),
+    "newbob_relative_error_grow_threshold": ("grow_threshold", float, ("multi_epoch",)),
+    "newbob_relative_error_div_by_old": ("divide_by_old", bool, _RELATIVE),
+    "learning_rate_control_relative_error_relative_lr": ("relative_to_rate", bool, _RELATIVE),
+    "learning_rate_control_min_num_epochs_per_new_lr": ("min_epochs", Steps, _ADAPTIVE),
+    "min_learning_rate": ("minimum", NonNegative, _ADAPTIVE),
+    "newbob_multi_num_epochs": ("window", Count, ("multi_epoch",)),
+    "newbob_multi_update_interval": ("update_interval", Count, ("multi_epoch",)),
+    "learning_rates": ("preset_rates", Tuple[NonNegative, ...], (*_ADAPTIVE, "constant")),
+}
+SETTINGS: Declaration = {
+    "learning_rate": (NonNegative, 1.0),
+    "learning_rate_control": (str, "constant"),
+    "num_epochs": (Count, None),
+    "optimizer": (str, None),
+    "optimizer_epsilon": (Positive, 1e-16),
+    "momentum": (Fraction, 0),
+    "accum_grad_multiple_step": (Steps, 0),
+    "gradient_nan_inf_filter": (bool, False),
+    "horovod_scale_lr": (bool, False),
+    "use_horovod": (bool, False),
+    "horovod_avg_grad": (bool, False),
+    **dict.fromkeys(_FLAGS, (bool, False)),
+    **dict.fromkeys(_CLIPPING, (NonNegative, 0)),
+    **dict.fromkeys(_UNSUPPORTED, (Any, None)),
+    **{key: (annotation, None) for key, (_, annotation, _) in _NEWBOB.items()},
+}
+_BETAS: Declaration = {"beta1": (Fraction, 0.9), "beta2": (Fraction, 0.999)}
+_CLASSES: dict[str, tuple[str, Declaration]] = {
+    "adam": ("adam", _BETAS),
+    "nadam": ("nadam", _BETAS),
+    "adagrad": ("adagrad", {"initial_accumulator_value": (NonNegative, 0.1)}),
+    "rmsprop": ("rmsprop", {"decay": (Fraction, 0.9), "centered": (bool, False)}),
+    "momentum": ("sgdm", {"use_nesterov": (bool, False)}),
+    "sgd": ("sgd", {}),
+    "gradientdescent": ("sgd", {}),
+}
+
+
+def recognises(data: Mapping[Any, Any]) -> bool:
+    if lookup(data, "optimizer", "class") or any(fold(key).startswith("newbob_") for key in data):
+        return True
+    if has_any(data, "learning_rate_control", "optimizer_epsilon", "network"):
+        return True
+    signs = (*_FLAGS, *_CLIPPING, "learning_rates", "accum_grad_multiple_step")
+    flat = not any(isinstance(lookup(data, key), dict) for key in _FLAGS)
+    return flat and has_any(data, *signs) and not has_any(data, "optimizer")
+
+
+def translate(config: Section, request: Request) -> dict[str, Any]:
+    config.declare(SETTINGS).check_open()
+    options, multiplier = _algorithm(config, request)
+    trainer = {
+        "epochs": config["num_epochs"],
+        "newbob": None if request.has_rate else _newbob(config, multiplier.value),
+    }
+    options.update({ours: unless_zero(config, theirs) for theirs, ours in _CLIPPING.items()})
+    if not request.has_rate:
+        options["learning_rate"] = config.trace(config["learning_rate"] * multiplier.value, "learning_rate", multiplier)
+    if config["accum_grad_multiple_step"] > 1:
+        options.update(gradient_accumulation_count=config.take("accum_grad_multiple_step"), reduction="sum")
+    if config["use_horovod"] and config["horovod_scale_lr"]:
+        options["scale_learning_rate"] = config.trace("linear", "horovod_scale_lr")
+    if config["gradient_nan_inf_filter"]:
+        options["skip_nonfinite"] = config.take("gradient_nan_inf_filter")
+    _warn(config)
+    return {**options, "trainer": {key: value for key, value in trainer.items() if value} or None}
+
+
+def _warn(config: Section) -> None:
+    for key in _UNSUPPORTED:
+        if config[key]:
+            config.warn(key, "is not honoured: it has no counterpart here.")
+    if config["gradient_nan_inf_filter"]:
+        config.warn("gradient_nan_inf_filter", "skips the whole update here, where RETURNN zeroes the bad elements.")
+    if config["use_horovod"] and not config["horovod_avg_grad"]:
+        config.warn(
+            "use_horovod", "sums gradients over workers unless horovod_avg_grad is set. Here they are averaged."
+        )
+    limits = [key for key in _CLIPPING if config[key]]
+    if len(limits) > 1:
+        config.warn(limits[0], f"is applied after {limits[-1]} here, and before it in RETURNN.")
+
+
+def _algorithm(config: Section, request: Request) -> tuple[dict[str, Any], Traced]:
+    """Return the optimizer with its options, and the factor on its rate."""
+    has_block = isinstance(config.raw("optimizer"), dict)
+    block = config.section("optimizer") if has_block else config.blank()
+    name = _class(config, block, request) if has_block or "optimizer" in config else _flagged(config, request)
+    ours, declared = _CLASSES.get(name.value, (None, {}))
+    block.declare({**declared, "class": (str, None), "use_locking": (Any, None), "name": (Any, None)})
+    options: dict[str, Any] = {"optimizer": config.trace(ours, name)}
+    options.update({key.replace("use_", ""): block.take(key) for key in declared})
+    shared = {
+        "epsilon": ("optimizer_epsilon", ("adam", "nadam", "rmsprop")),
+        "momentum": ("momentum", ("sgdm", "rmsprop")),
+    }
+    for key, (outer, users) in shared.items():
+        if ours in users:
+            block.declare({key: SETTINGS[outer]})
+            options[key] = block.take(key) if key in block else config.take(outer)
+        elif key == "momentum" and config[key]:
+            config.warn(key, f"is not used by {name.value}.")
+    if ours == "rmsprop" and "optimizer" not in config and _is_decay(config.raw("rmsprop")):
+        options["decay"] = config.trace(config.convert("rmsprop", config.raw("rmsprop"), Fraction), "rmsprop")
+    block.declare({"learning_rate_multiplier": (NonNegative, 1.0)}).check_closed()
+    return options, block.take("learning_rate_multiplier")
+
+
+def _class(config: Section, block: Section, request: Request) -> Traced:
+    holder, key = (block.declare({"class": (str, None)}), "class") if "class" in block else (config, "optimizer")
+    if holder is config and isinstance(config.raw("optimizer"), dict):
+        block.missing("class", "Name the optimizer there, as in adam.")
+    known = [*_CLASSES, *(f"{name}optimizer" for name in _CLASSES if f"{name}optimizer" == fold(holder[key]))]
+    name = holder.optimizer(key, known, request)
+    return holder.trace(name and name.replace("optimizer", ""), key)
+
+
+def _flagged(config: Section, request: Request) -> Traced:
+    """Find the optimizer of an older config, which turns it on with a flag."""
+    chosen = [key for key in _FLAGS if (key == "rmsprop" and _is_decay(config.raw(key))) or config[key]]
+    if len(chosen) > 1:
+        config.warn(chosen[1], f"is not used, as in RETURNN: {chosen[0]} is set too.")
+    if chosen[:1] == ["adadelta"] and not request.optimizer:
+        config.refuse("adadelta", f"there is no such optimizer here. Replace it by passing {argument('optimizer')}.")
+    name = chosen[0] if chosen else "momentum" if config["momentum"] else "sgd"
+    return config.trace(request.optimizer if request.optimizer in _CLASSES else name, name)
+
+
+def _is_decay(value: Any) -> bool:
+    """Whether `rmsprop` is a number, which both turns it on and gives its decay."""
+    return isinstance(number_in(value) if isinstance(value, str) else value, float)
+
+
+def _newbob(config: Section, multiplier: float) -> dict[str, Traced] | None:
+    mode = _MODES[config.choice("learning_rate_control", _MODES)]
+    if isinstance(config.raw("learning_rates"), dict):
+        config.refuse("learning_rates", "give a list, with one rate for each epoch from the first.")
+    newbob = {"mode": config.trace(mode, "learning_rate_control")}
+    for key, (ours, _, modes) in _NEWBOB.items():
+        if key in config and mode in modes and config[key] != ():
+            value = config[key]
+            if ours == "preset_rates":
+                value = [rate * multiplier for rate in value]
+            newbob[ours] = config.trace(value * multiplier if ours == "minimum" else value, key)
+    return newbob if mode != "constant" or len(newbob) > 1 else None

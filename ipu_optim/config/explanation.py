@@ -1,0 +1,139 @@
+"""What an optimizer function will do, as data for `explain` to show."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Iterator, NamedTuple
+
+import tensorflow as tf
+
+from ipu_optim import registry, schema
+from ipu_optim.config.loading import Loaded, origins_of
+from ipu_optim.config.section import Origin
+from ipu_optim.factory import OptimizerFunction
+from ipu_optim.schedules import Schedule
+from ipu_optim.step.options import Options
+
+
+class Row(NamedTuple):
+    key: str
+    value: Any
+    origins: tuple[Origin, ...]
+    stated: bool
+    """Whether the config or its dialect gives the value. If so and there are no origins, it is the app's default."""
+
+
+def rows(loaded: Loaded) -> Iterator[Row]:
+    """Yield every option with its value, those of schedules and the like under dotted keys."""
+    algorithm, options = loaded.function._algorithm, loaded.function._options
+    for name, value in {"optimizer": algorithm.name, **algorithm.values, **vars(options)}.items():
+        fields = {name: value}
+        if isinstance(value, schema.Settings):
+            fields = {f"{name}.{key}": item for key, item in {**value.to_config(), **vars(value)}.items()}
+        for key, item in fields.items():
+            path = tuple(key.split("."))
+            origins = origins_of(loaded.origins, key)
+            stated = path in loaded.origins or path == ("optimizer",)
+            if not stated and isinstance(value, schema.Settings) and path[1] in value.to_config():
+                # Worked out from a shorthand, from a length in epochs, or from the length of the run.
+                metadata = {field.name: field.metadata for field in dataclasses.fields(value)}  # type: ignore[arg-type]
+                epochs = loaded.origins.get((name, metadata.get(path[1], {}).get("epochs", "")))
+                stated, origins = True, origins or epochs or origins_of(loaded.origins, "total_steps")
+            yield Row(key, schema.plain(item), origins if stated else (), stated)
+
+
+def order_of_step(function: OptimizerFunction) -> list[tuple[str, str]]:
+    """Return the parts of the step that these options turn on, each as a verb and its object."""
+    options, algorithm = function._options, function._algorithm
+    dynamic, average = options.dynamic_scale, options.moving_average
+    scale = f"a dynamic scale, {dynamic.initial:g} at first" if dynamic else f"{options.loss_scale:g}"
+    scaled = bool(dynamic) or options.loss_scale != 1
+    count = options.gradient_accumulation_count
+    combined = "weighted mean" if options.weighted else options.reduction
+    decay = options.weight_decay and not algorithm.decays
+    rate = "the rate from the last stage" if options.learning_rate is None else "the scheduled rate"
+    rate += {"none": "", "linear": " times the replica count", "sqrt": " times the replica count's root"}[
+        options.scale_learning_rate
+    ]
+    parts = [
+        ("scale", scaled and f"the loss by {scale}"),
+        (
+            "accumulate",
+            f"the {combined} of {_counted(count, 'micro-batch', 'es')}" if count else "as the pipeline does",
+        ),
+        ("average", f"over {_counted(options.replicas, 'replica', 's') if options.replicas else 'the replicas'}"),
+        ("unscale", scaled and "the gradients"),
+        ("check", options.skips and "that they are finite, or skip the update"),
+        ("clip", options.clip_norm and f"their global norm to {options.clip_norm:g}"),
+        ("clip", options.clip_tensor_norm and f"each gradient's norm to {options.clip_tensor_norm:g}"),
+        ("clip", options.clip_value and f"each element to {options.clip_value:g}"),
+        ("decay", decay and f"by adding {options.weight_decay:g} times each weight to its gradient"),
+        ("update", f"with {algorithm.name}, at {rate}"),
+        ("follow", average and f"the weights with their moving average, at decay {average.decay:g}"),
+        ("count", "the update, and adjust the loss scale" if dynamic else "the update"),
+    ]
+    return [(verb, text) for verb, text in parts if isinstance(text, str)]
+
+
+def _counted(count: int, noun: str, plural: str) -> str:
+    return f"{count} {noun}{plural if count > 1 else ''}"
+
+
+def state_bytes(function: OptimizerFunction, dtype: str) -> dict[str, float]:
+    """Return each slot's bytes per parameter, measured by building the update for one matrix of this dtype."""
+    algorithm, config = function._algorithm, function.to_config()
+    relevant = ("state_dtype", "master_weights", "moving_average", "weight_decay")
+    kept = {key: config[key] for key in relevant if key in config}
+    probe = registry.get(algorithm.name)(1.0, **algorithm.values, **kept)
+    size = 32
+    with tf.Graph().as_default():
+        weight = tf.Variable(tf.zeros([size, size], dtype), name="weight")
+        probe.optimizer().apply_gradients([(tf.ones_like(weight), weight)])
+    slots = {name: probe.get_slot(weight, name) for name in probe.get_slot_names()}
+    return {
+        name: slot.shape.num_elements() * slot.dtype.size / size**2 for name, slot in slots.items() if slot is not None
+    }
+
+
+class Curve(NamedTuple):
+    """The span of steps over which a rate is worth showing."""
+
+    first: int
+    last: int
+    warmup_end: int | None
+    logarithmic: bool
+    """Whether the rate falls through so many orders of magnitude that a linear axis would hide most of them."""
+
+    def sample(self, count: int) -> list[int]:
+        return [self.first + round(i * (self.last - self.first) / (count - 1)) for i in range(count)]
+
+    def landmarks(self) -> list[int]:
+        return sorted({*self.sample(5), self.warmup_end or self.first})
+
+
+def curve(function: OptimizerFunction) -> Curve | None:
+    """Return None if the last stage supplies the rate."""
+    options = function._options
+    if options.learning_rate is None:
+        return None
+    first, ramp = options.first_step, int(options.ramp.steps) if options.ramp else 0
+    last = max(options.total_steps or _natural_length(options), first + 1)
+    warmup_end = ramp if first < ramp <= last else None
+    start, end = function.learning_rate_at(warmup_end or first), function.learning_rate_at(last)
+    exponential = getattr(options.learning_rate, "name", None) == "exponential"
+    return Curve(first, last, warmup_end, exponential and 0 < end < start / 1000)
+
+
+def _natural_length(options: Options) -> int:
+    """Return a number of steps that shows the shape of a schedule whose run has no stated length."""
+    ramp, schedule = options.ramp.steps if options.ramp else 0, options.learning_rate
+    ends = [0.0]
+    if isinstance(schedule, Schedule):
+        repeats = 10 if schedule.name == "exponential" else 4 if getattr(schedule, "cycle", False) else 1
+        ends.append(repeats * getattr(schedule, "decay_steps", 0))
+        ends.append(1.25 * max(getattr(schedule, "boundaries", ()), default=0))
+        ends.append((schedule.cooldown_start or 0) + (schedule.cooldown_steps or 0))
+    if max(ends) <= 0:  # A rate with no end.
+        return int(max(1000, 10 * ramp, 10 * getattr(schedule, "hold_steps", 0), 10 * getattr(schedule, "offset", 0)))
+    delay = ramp if options.ramp and options.ramp.mode == "shift" else 0
+    return int(min(max(max(ends) + schedule.offset + delay, ramp), 2**31))

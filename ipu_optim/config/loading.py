@@ -1,0 +1,129 @@
+"""From a translated config to an optimizer function, with errors in the user's own terms."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, Iterable, NamedTuple
+
+from ipu_optim import optimizers, registry, schema  # noqa: F401  (importing the optimizers registers them)
+from ipu_optim.config.dialects import DIALECTS
+from ipu_optim.config.document import KeyPath, Place, fold
+from ipu_optim.config.reading import Source
+from ipu_optim.config.section import Origin, argument
+from ipu_optim.config.translation import Translation, translate
+from ipu_optim.errors import ConfigError
+from ipu_optim.factory import OptimizerFunction
+from ipu_optim.step.options import Options
+
+_SIZES = ("batch_size", "num_examples", "total_steps")
+"""Native options that apps also have, for purposes of their own."""
+
+
+class Loaded(NamedTuple):
+    function: OptimizerFunction
+    source: str
+    dialect: str
+    sections: dict[str, Any]
+    origins: dict[KeyPath, tuple[Origin, ...]]
+    warnings: list[str]
+    trainer_only: list[str]
+    """Warnings that hold only where the function is used without the training commands."""
+
+    def to_config(self) -> dict[str, Any]:
+        """Return the whole config in the native form."""
+        return {**self.function.to_config(), **self.sections}
+
+
+def load(source: Source, settings: Iterable[str] = (), **arguments: Any) -> Loaded:
+    """Build the function of a config, and return its warnings with it. The arguments are `translate`'s."""
+    return build(translate(source, settings, **arguments))
+
+
+def build(translation: Translation) -> Loaded:
+    warnings = [*translation.warnings, *_unread_options(translation)]
+    try:
+        function = _function(translation, warnings)
+    except ConfigError as error:
+        raise ConfigError(_located(str(error), translation)) from error.__cause__
+    where = translation.source, translation.dialect
+    return Loaded(function, *where, translation.sections, translation.origins, warnings, _trainer_only(translation))
+
+
+def origins_of(origins: dict[KeyPath, tuple[Origin, ...]], key: str) -> tuple[Origin, ...]:
+    """Return the user's keys behind a dotted native key: its own, or else those of the option that holds it."""
+    path = tuple(map(fold, key.split(".")))
+    while path and path not in origins:
+        path = path[:-1]
+    return origins.get(path, ())
+
+
+def _function(translation: Translation, warnings: list[str]) -> OptimizerFunction:
+    options = dict(translation.options)
+    name = options.pop("optimizer", None)
+    if name is None:
+        raise ConfigError(_no_optimizer(translation))
+    if not isinstance(name, str):
+        schema.refuse("optimizer", name, "give a name, such as adam, and put its options beside it.")
+    accepted = {fold(o.name): o.name for o in (*schema.options_of(Options), *registry.own_options(name))}
+    for key in _left_behind(translation, accepted):
+        del options[key]
+        for origin in translation.origins[key,][:1]:
+            if origin.value:
+                problem = f"is not used: {name} has no option {key!r}."
+                warnings.append(origin.place.says(f"{origin.key}: {schema.brief(origin.value)} {problem}"))
+    return registry.get(name)(**{accepted.get(key, key): value for key, value in options.items()})
+
+
+def _no_optimizer(translation: Translation) -> str:
+    choose = f"optimizer is missing: choose one of {', '.join(registry.available())}."
+    if "learning_rate" in translation.options:
+        return choose
+    others = ", ".join(name for name in DIALECTS if name != "native")
+    return f"{choose} If the config is in another dialect ({others}), name it with {argument('dialect')}."
+
+
+def _left_behind(translation: Translation, accepted: Iterable[str]) -> list[str]:
+    """Return the options of the config's optimizer that the one which replaces it does not have."""
+    if "optimizer" not in translation.overridden:
+        return []
+    foreign = [key for key in translation.options if key not in (*accepted, *translation.overridden)]
+    if translation.dialect != "native":
+        return foreign
+    old = str(translation.replaced_optimizer).lower()
+    own = [fold(o.name) for o in registry.own_options(old)] if old in registry.available() else []
+    return [key for key in foreign if key in own]  # The rest are mistakes, and get their error.
+
+
+def _unread_options(translation: Translation) -> list[str]:
+    names = {o.name for o in schema.options_of(Options)} - set(_SIZES)
+    problem = f"is not read: the {translation.dialect} dialect has no such setting. Pass it as an override."
+    return [
+        origin.place.says(f"{origin.key}: {schema.brief(origin.value)} {problem}")
+        for origin in translation.unread
+        if fold(origin.key) in names
+    ]
+
+
+def _trainer_only(translation: Translation) -> list[str]:
+    origins = [
+        each for path, found in translation.origins.items() if path[:2] == ("trainer", "newbob") for each in found
+    ]
+    if not origins:
+        return []
+    keys = ", ".join(origin.key for origin in origins)
+    problem = "Only `ipu-optim train` changes the rate between epochs; this function keeps it constant."
+    return [origins[0].place.says(f"not honoured by the optimizer function: {keys}. {problem}")]
+
+
+def _located(message: str, translation: Translation) -> str:
+    """Give a message about a native option the place, and the key, that the user wrote."""
+    key = re.match(r"[^\s:]*", message)[0]  # type: ignore[index]
+    inside = [found for path, found in translation.origins.items() if path[:1] == (key,) and found]
+    origins = origins_of(translation.origins, key) or (inside[0] if inside else ())
+    if not origins:
+        return Place(translation.source).says(message)
+    origin = origins[0]
+    setting, refused, problem = message.partition(" is not valid: ")
+    if refused and translation.dialect != "native" and not fold(key).startswith(fold(origin.key)):
+        message = f"{origin.key}: {schema.brief(origin.value)} is not valid as {setting}: {problem}"
+    return origin.place.says(message)

@@ -1,0 +1,180 @@
+"""What a dialect reads from: typed settings that remember the user's own keys, for messages and for `explain`."""
+
+from __future__ import annotations
+
+import difflib
+from typing import Any, Collection, Mapping, NamedTuple, NoReturn, Tuple
+
+from ipu_optim import schema
+from ipu_optim.config.document import Document, KeyPath, Place, fold, lookup
+from ipu_optim.errors import ConfigError, suggest
+
+Declaration = Mapping[str, Tuple[Any, Any]]
+"""The type and the default of each key of a section."""
+
+
+class Request(NamedTuple):
+    """What the caller passed besides the config."""
+
+    optimizer: str | None = None
+    total_steps: int | None = None
+    num_examples: int | None = None
+    has_base: bool = False
+    has_rate: bool = False
+    """The caller supplies the rate, so the config's schedule is not needed."""
+
+
+class Origin(NamedTuple):
+    """A key of the user's, as it is spelled there."""
+
+    key: str
+    value: Any
+    place: Place
+
+
+class Traced(NamedTuple):
+    """A native value, and the keys that it was worked out from. With none, it is the app's default."""
+
+    value: Any
+    origins: tuple[Origin, ...]
+
+
+def argument(name: str) -> str:
+    """Name an argument of `from_config` for both kinds of user."""
+    return f"{name}= (--{name.replace('_', '-')})"
+
+
+class Section:
+    """One mapping of a config. Keys are found in any letter case, and null is the same as absent."""
+
+    def __init__(self, document: Document, warnings: list[str], keys: tuple[Any, ...] = ()) -> None:
+        self._document, self._warnings, self._keys = document, warnings, keys
+        self._declared: Declaration = {}
+        self._spelling: dict[str, Any] = {}
+        self.data: dict[Any, Any] = lookup(document.data, *keys) or {}
+        for key, value in self.data.items():
+            first = self._spelling.setdefault(fold(key), key)
+            if first != key and schema.key_of(self.data[first]) != schema.key_of(value):
+                both = f"{first}: {schema.brief(self.data[first])} and {key}: {schema.brief(value)}"
+                self.place(first).fail(f"{self.name(first)} is set twice, as {both}. Keep one of them.")
+
+    def __contains__(self, key: str) -> bool:
+        return self.raw(key) is not None
+
+    def __getitem__(self, key: str) -> Any:
+        annotation, default = self._declared[key]
+        if key in self:
+            return self.convert(key, self.raw(key), annotation)
+        if default is schema.REQUIRED:
+            self.missing(key, "Set it.")
+        return default
+
+    def declare(self, declaration: Declaration) -> Section:
+        self._declared = {**self._declared, **declaration}
+        return self
+
+    def raw(self, key: str) -> Any:
+        return self.data.get(self._spelling.get(fold(key), key))
+
+    def mentions(self, key: str) -> bool:
+        """Whether the key is there, even as null."""
+        return fold(key) in self._spelling
+
+    def section(self, key: str) -> Section:
+        if key in self and not isinstance(self.raw(key), dict):
+            self.refuse(key, "expected a mapping.")
+        return Section(self._document, self._warnings, (*self._keys, self._spelling.get(fold(key), key)))
+
+    def blank(self) -> Section:
+        """Return a section with no keys, in which every setting has its default."""
+        return Section(Document({}, self._document.source, {}), self._warnings)
+
+    def convert(self, key: str, value: Any, annotation: Any) -> Any:
+        try:
+            return schema.convert(self.name(key), value, annotation)
+        except ConfigError as error:
+            self.place(key).fail(str(error))
+
+    def choice(self, key: str, known: Collection[str]) -> str:
+        """Return the one of the `known` names that the key gives, in any letter case."""
+        name = fold(self[key])
+        if name not in known:
+            self.refuse(key, f"choose one of {', '.join(known)}.{suggest(name, known)}")
+        return name
+
+    def optimizer(self, key: str, known: Collection[str], request: Request) -> str | None:
+        """Return the app's name of the optimizer to translate. None: the caller replaces one that we lack."""
+        name = fold(self[key])
+        if request.optimizer in known:
+            return request.optimizer
+        if name not in known and not request.optimizer:
+            fix = f"Use one of {', '.join(known)}, or replace it by passing {argument('optimizer')}."
+            self.refuse(key, f"there is no such optimizer here.{suggest(name, known)} {fix}")
+        return name if name in known else None
+
+    def take(self, key: str) -> Traced:
+        return self.trace(self[key], key)
+
+    def trace(self, value: Any, *sources: str | Traced) -> Traced:
+        """Mark `value` as worked out from these keys, and from whatever these other values were."""
+        origins: list[Origin] = []
+        for source in sources:
+            if isinstance(source, Traced):
+                origins += source.origins
+            elif source in self:
+                origins.append(Origin(self.name(source), self.raw(source), self.place(source)))
+        return Traced(value, tuple({origin.key: origin for origin in origins}.values()))
+
+    def name(self, key: str) -> str:
+        return ".".join(map(str, (*self._keys, self._spelling.get(fold(key), key))))
+
+    def place(self, key: str) -> Place:
+        path: KeyPath = tuple(map(fold, (*self._keys, key)))
+        return self._document.place(path)
+
+    def refuse(self, key: str, problem: str) -> NoReturn:
+        value = self.raw(key) if key in self or key not in self._declared else self._declared[key][1]
+        default = "" if self.mentions(key) else " (the default)"
+        self.place(key).fail(f"{self.name(key)}: {schema.brief(value)}{default} is not valid: {problem}")
+
+    def missing(self, key: str, fix: str) -> NoReturn:
+        self.lacks([self.name(key)], fix)
+
+    def lacks(self, names: list[str], fix: str) -> NoReturn:
+        verb = "is" if len(names) == 1 else "are"
+        Place(self._document.source).fail(f"{' and '.join(names)} {verb} missing. {fix}")
+
+    def warn(self, key: str, problem: str) -> None:
+        """Warn of a key by its name and value. `problem` goes on from there."""
+        value = f": {schema.brief(self.raw(key))}" if key in self else ""
+        self._warnings.append(self.place(key).says(f"{self.name(key)}{value} {problem}"))
+
+    def note(self, message: str) -> None:
+        """Warn of something that concerns no one key."""
+        self._warnings.append(Place(self._document.source).says(message))
+
+    def undeclared(self) -> list[str]:
+        """Return the keys that are set and not declared. Those that start with `_` are comments."""
+        declared = set(map(fold, self._declared))
+        return [key for key in self._spelling if key in self and key not in declared and not key.startswith("_")]
+
+    def check_closed(self) -> Section:
+        """Check a section in which every key concerns the update."""
+        for key in self.undeclared():
+            meant = self._resembles(key, 0.8)
+            if meant:
+                self.refuse(key, f"there is no such setting. Did you mean {meant!r}?")
+            self.warn(key, "is not honoured: it has no counterpart here.")
+        return self
+
+    def check_open(self) -> Section:
+        """Check a section that also holds the model's and the program's settings, for slips of the pen."""
+        for key in self.undeclared():
+            meant = self._resembles(key, 0.88)
+            if meant:
+                self.warn(key, f"is not read. Did you mean {meant!r}?")
+        return self
+
+    def _resembles(self, key: str, cutoff: float) -> str | None:
+        absent = [name for name in self._declared if not self.mentions(name)]
+        return next(iter(difflib.get_close_matches(key, absent, 1, cutoff)), None)
