@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from types import MappingProxyType
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
 from ipu_optim import _compat, schema
 from ipu_optim.adapters.v1 import StepOptimizer
 from ipu_optim.backend import api
-from ipu_optim.step import averaging, rate
+from ipu_optim.step import accumulation, averaging, rate, variables
 from ipu_optim.step.algorithm import Algorithm
 from ipu_optim.step.options import Options
 from ipu_optim.step.step import Step
@@ -74,9 +74,9 @@ class OptimizerFunction(Store):
 
     def keras_optimizer(self) -> Any:
         """Return the same step as an optimizer for `model.compile`, in whichever Keras is in use."""
-        from ipu_optim.adapters import keras_optimizer
+        from ipu_optim.adapters.keras import Optimizer  # Only those who use Keras wait for it to load.
 
-        return keras_optimizer.adapt(self)
+        return Optimizer(self)
 
     def learning_rate_at(self, step: int) -> float:
         """Return the scheduled rate at a step, before any replica factor."""
@@ -97,15 +97,11 @@ class OptimizerFunction(Store):
         """Give the weights their moving average's values inside a `with` block, for evaluation or export."""
         if not self._options.moving_average:
             raise ValueError("There is no moving average of the weights: set the moving_average option.")
+        self._complete_state()
         session = session or tf.compat.v1.get_default_session()
-        update = (
-            self._steps[session.graph] if session and session.graph in self._steps else self._latest_step()
-        ).update
-        if session is None and not tf.executing_eagerly():
-            raise ValueError("In graph mode, call averaged_weights(session).")
-        started = session.run(update.averaged_steps) if session else update.averaged_steps.numpy()
-        pairs = [(weight, self.get_slot(weight, averaging.SLOT)) for weight in update.weights]
-        with averaging.swapped_in(pairs, session) if started and pairs else contextlib.nullcontext():
+        step = self._steps[session.graph] if session and session.graph in self._steps else self._latest_step()
+        pairs = [(weight, self.get_slot(weight, averaging.SLOT)) for weight in step.update.weights]
+        with averaging.swapped_in(pairs, session):
             yield
 
     def to_config(self) -> dict[str, Any]:
@@ -131,6 +127,23 @@ class OptimizerFunction(Store):
         if graph not in self._steps:
             self._steps[graph] = Step(self._algorithm, self._options, self)
         return self._steps[graph]
+
+    def _create_state(self, weights: Sequence[tf.Variable], accumulators: bool) -> None:
+        """Create the state that the first update of these weights would."""
+        step = self._step()
+        for weight in weights:
+            variables.check_supported(weight)
+        if weights:
+            step.update.function_for(weights)
+        if accumulators and weights and (self._options.gradient_accumulation_count or 1) > 1:
+            accumulation.state(self, [*weights, step.weight_total] if self._options.weighted else weights)
+
+    def _complete_state(self) -> None:
+        """Give restored values their variables before the first update, so that they can be read or saved again."""
+        if tf.executing_eagerly() and (self._pending or self._awaits_restore()):
+            total = self._step().weight_total
+            weights = {key: weight for (key, _), (weight, _) in self._pending.items() if weight is not total}
+            self._create_state(list(weights.values()), any(name == accumulation.SLOT for _, name in self._pending))
 
     def _latest_step(self) -> Step:
         """Return the current graph's step, or, when asked from outside the graph that was built, that one's."""

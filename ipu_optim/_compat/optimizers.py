@@ -4,6 +4,31 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
+from tensorflow.python.distribute import distribute_utils
+
+from ipu_optim._compat.variables import Trackable
+
+
+class LazyTrackable(Trackable):
+    """An object that may create its variables at the moment when a checkpoint asks for them."""
+
+    def _complete_state(self) -> None:
+        """Create whatever is due."""
+
+    @property
+    def _checkpoint_dependencies(self) -> Any:
+        self._complete_state()
+        return super()._checkpoint_dependencies
+
+    def _awaits_restore(self) -> bool:
+        self._maybe_initialize_trackable()
+        return any(self._deferred_dependencies.values())
+
+
+def all_copies(variable: Any) -> Any:
+    """Return the mirrored variable that this is a copy of, or else the variable itself."""
+    return distribute_utils.value_container(variable)
+
 
 def is_optimizer_v2(optimizer: object) -> bool:
     """Whether this is a `tensorflow.python.keras` optimizer, which `tf.keras` optimizers are not."""

@@ -30,6 +30,11 @@ def plus_decay(direction: tf.Tensor, weight: Parameter, decay: float) -> tf.Tens
     return direction + decay * weight.value if decay else direction
 
 
+def quotient(numerator: tf.Tensor, denominator: tf.Tensor) -> tf.Tensor:
+    """Divide, by 1 in place of 0. An IPU may be set to stop at a division by zero, even one that is discarded."""
+    return numerator / tf.where(denominator > 0, denominator, 1.0)
+
+
 def trust_ratio(weight_norm: tf.Tensor, update_norm: tf.Tensor, ratio: tf.Tensor) -> tf.Tensor:
     """Return `ratio`, or 1 where either norm is zero."""
     return tf.where(tf.logical_and(weight_norm > 0, update_norm > 0), ratio, 1.0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
+from ipu_optim.optimizers._shared import quotient
 from ipu_optim.registry import register
 from ipu_optim.schema import NonNegative
 from ipu_optim.step.rule import Parameter, UpdateRule
@@ -22,6 +23,6 @@ def adagrad(
 
     def update(w: Parameter, total: tf.Tensor) -> tuple[tf.Tensor, ...]:
         total = total + tf.square(w.gradient)
-        return w.value - learning_rate * tf.math.divide_no_nan(w.gradient, tf.sqrt(total) + epsilon), total
+        return w.value - learning_rate * quotient(w.gradient, tf.sqrt(total) + epsilon), total
 
     return UpdateRule("Adagrad", update, {"sum_of_squares": initial_accumulator_value}, squares=("sum_of_squares",))

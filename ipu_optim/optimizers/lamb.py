@@ -6,7 +6,7 @@ from typing import Optional, Sequence
 
 import tensorflow as tf
 
-from ipu_optim.optimizers._shared import beta_powers, decay_of, moments, plus_decay, trust_ratio
+from ipu_optim.optimizers._shared import beta_powers, decay_of, moments, plus_decay, quotient, trust_ratio
 from ipu_optim.registry import register
 from ipu_optim.schema import Fraction, Patterns, Positive
 from ipu_optim.step.clipping import norm
@@ -44,7 +44,7 @@ def lamb(
         rate = learning_rate
         if not w.matches(unadapted):
             size, length = norm(w.value), norm(u)
-            rate = rate * trust_ratio(size, length, size / length)
+            rate = rate * trust_ratio(size, length, quotient(size, length))
         return w.value - rate * u, m, v
 
     scalars = beta_powers(beta1, beta2) if bias_correction else None

@@ -7,7 +7,7 @@ from typing import Optional, Sequence
 import tensorflow as tf
 from typing_extensions import Literal
 
-from ipu_optim.optimizers._shared import decay_of, plus_decay, trust_ratio
+from ipu_optim.optimizers._shared import decay_of, plus_decay, quotient, trust_ratio
 from ipu_optim.registry import register
 from ipu_optim.schema import Fraction, NonNegative, Patterns, Positive, refuse
 from ipu_optim.step.clipping import norm
@@ -48,7 +48,7 @@ def lars(
             return learning_rate * u
         size, length = norm(w.value), norm(u if denominator == "norm_of_sum" else w.gradient)
         total = length if denominator == "norm_of_sum" else length + decay * size
-        return learning_rate * trust_ratio(size, length, trust_coefficient * size / (total + epsilon)) * u
+        return learning_rate * trust_ratio(size, length, trust_coefficient * quotient(size, total + epsilon)) * u
 
     def update(w: Parameter, accumulator: tf.Tensor) -> tuple[tf.Tensor, ...]:
         decay = decay_of(w, weight_decay, exclude_from_weight_decay)

@@ -8,7 +8,6 @@ import tensorflow as tf
 
 from ipu_optim import schema
 from ipu_optim.backend import Accumulation, assume_equal_across_replicas
-from ipu_optim.step import variables
 from ipu_optim.step.options import Options
 from ipu_optim.step.store import Store
 
@@ -25,7 +24,8 @@ def check_agreement(options: Options, outside: Accumulation) -> list[tf.Operatio
         return []
     if tf.is_tensor(outside.count):
         message = f"gradient_accumulation_count is {count} in the factory. {fix} The pipeline's count is"
-        return [tf.debugging.Assert(tf.equal(outside.count, count), [message, outside.count])]
+        name = "gradient_accumulation_count_differs_from_the_pipeline"  # All that an IPU shows.
+        return [tf.debugging.Assert(tf.equal(outside.count, count), [message, outside.count], name=name)]
     if outside.count != count:
         problem = f"the pipeline accumulates {outside.count} micro-batches. {fix}"
         schema.refuse("gradient_accumulation_count", count, problem)
@@ -34,10 +34,7 @@ def check_agreement(options: Options, outside: Accumulation) -> list[tf.Operatio
 
 def state(store: Store, weights: Sequence[tf.Variable]) -> tuple[tf.Variable, list[tf.Variable]]:
     """Return the count of micro-batches since the last update, and their sums."""
-    seen = store._scalars.get("micro_batches")
-    if seen is None or any(store.get_slot(weight, SLOT) is None for weight in weights):
-        seen = store._keep("micro_batches", variables.create("ipu_optim/micro_batches", dtype=tf.int32))
-    return seen, [store._slot(weight, SLOT) for weight in weights]
+    return store._scalar("micro_batches", dtype=tf.int32), [store._slot(weight, SLOT) for weight in weights]
 
 
 def accumulate(

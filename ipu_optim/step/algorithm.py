@@ -9,7 +9,7 @@ import tensorflow as tf
 from typing_extensions import TypeAlias
 
 from ipu_optim import schema
-from ipu_optim.backend import outlined
+from ipu_optim.backend import building_for_sdk, outlined
 from ipu_optim.errors import ConfigWarning, suggest
 from ipu_optim.step.options import Options
 from ipu_optim.step.rule import UpdateRule
@@ -55,12 +55,15 @@ class Algorithm(NamedTuple):
                 known = ", ".join(rule._dtypes) or "none"
                 problem = f"{self.name} has no such slot (it has {known}).{suggest(slot, rule._dtypes)}"
                 schema.refuse(f"state_dtype.{slot}", dtype, problem)
+            if dtype == "bfloat16" and building_for_sdk():
+                schema.refuse("state_dtype", dtype, "an IPU has no such type. Use float16 or float32.")
             rule._dtypes[slot] = tf.as_dtype(dtype)
         rule._outline = options.outline_updates
 
     def _set_up_stock(self, optimizer: Optimizer, options: Options) -> None:
         fix = "Write it as an ipu_optim.UpdateRule, or remove this option."
-        if options.state_dtype != "float32":
+        # Its kernels work on variables in place, and compiled code cannot create float32 ones for the moment.
+        if set(tf.nest.flatten(options.state_dtype)) - {"float32"}:
             problem = f"{self.name} computes in the dtype of its state, and 16 bits are too few for that. {fix}"
             schema.refuse("state_dtype", options.state_dtype, problem)
         if options.outline_updates:

@@ -6,12 +6,15 @@ import contextlib
 from dataclasses import dataclass
 from typing import Any, Iterator, Mapping, Sequence
 
+import numpy as np
 import tensorflow as tf
 
-from ipu_optim import schema
+from ipu_optim import _compat, schema
 from ipu_optim.schema import Fraction, Steps, option
 
 SLOT = "average"
+UNSET = 2.0**127
+"""What the slot holds until its weight's first update. Only then is it known what was loaded into the weight."""
 
 
 @dataclass(frozen=True)
@@ -37,23 +40,20 @@ def parse_moving_average(key: str, value: Any) -> MovingAverage | None:
     return MovingAverage(schema.convert(key, value, Fraction))
 
 
+def current(average: tf.Variable, weight: tf.Variable) -> tf.Tensor:
+    value = average.read_value()
+    return tf.where(tf.equal(value, UNSET), tf.cast(weight, tf.float32), value)
+
+
 @contextlib.contextmanager
 def swapped_in(pairs: Sequence[tuple[tf.Variable, tf.Variable]], session: Any) -> Iterator[None]:
     """Give each weight its average's value, and its own back afterwards. The copies wait on the host."""
-    weights = [weight for weight, _ in pairs]
-    originals, averages = zip(*(session.run(pairs) if session else [(w.numpy(), a.numpy()) for w, a in pairs]))
-
-    def load(values: Sequence[Any]) -> None:
-        values = [value.astype(w.dtype.as_numpy_dtype) for w, value in zip(weights, values)]
-        if session:  # Feeding the initializers adds no op, so this works in a finalized graph.
-            initializers = [weight.initializer for weight in weights]
-            session.run(initializers, {op.inputs[1]: value for op, value in zip(initializers, values)})
-        else:
-            for weight, value in zip(weights, values):
-                weight.assign(value)
-
-    load(averages)
+    weights = [_compat.all_copies(weight) for weight, _ in pairs]
+    originals = _compat.read_values(weights, session)
+    averages = _compat.read_values([average for _, average in pairs], session)
+    values = [np.where(a == UNSET, w, a).astype(w.dtype) for w, a in zip(originals, averages)]
+    _compat.load_values(weights, values, session)
     try:
         yield
     finally:
-        load(originals)
+        _compat.load_values(weights, originals, session)

@@ -6,16 +6,30 @@ from typing import Sequence
 
 import tensorflow as tf
 
+from ipu_optim import _compat
+from ipu_optim.backend import building_for_sdk
 from ipu_optim.step.options import Options
 
 
 def norm(*tensors: tf.Tensor) -> tf.Tensor:
-    """Return the norm of all elements together. Each tensor is reduced where it lies, in one pass."""
+    """Return the norm of all elements together, even where their squares leave float32's range.
+
+    A first pass tells whether they do, and a second then measures in another unit.
+    """
+    rough = _norm_in_unit(tensors, None)
+    unit = tf.where(rough < 2.0**-40, 2.0**80, tf.where(rough > 2.0**60, 2.0**-80, 1.0))
+    if len(tensors) == 1 or building_for_sdk():  # A branch would cost more than the pass that it saves.
+        return _norm_in_unit(tensors, unit)
+    return tf.cond(tf.equal(unit, 1.0), lambda: rough, lambda: _norm_in_unit(tensors, unit))
+
+
+def _norm_in_unit(tensors: Sequence[tf.Tensor], unit: tf.Tensor | None) -> tf.Tensor:
     halves = []
     for tensor in tensors:
-        with tf.compat.v1.colocate_with(tensor):
-            halves.append(tf.nn.l2_loss(tensor))
-    return tf.sqrt(2 * tf.add_n(halves))
+        with _compat.colocated(tensor):
+            halves.append(tf.nn.l2_loss(tensor if unit is None else tensor * unit))
+    root = tf.sqrt(2 * tf.add_n(halves))
+    return root if unit is None else root / unit
 
 
 def shrinkage(size: tf.Tensor, limit: float) -> tf.Tensor:
@@ -27,7 +41,7 @@ def scale_and_clip(gradients: Sequence[tf.Tensor], factor: float | tf.Tensor, op
     """Multiply by `factor`, then apply the limits that concern one tensor at a time."""
     result = []
     for gradient in gradients:
-        with tf.compat.v1.colocate_with(gradient):
+        with _compat.colocated(gradient):
             if tf.is_tensor(factor) or factor != 1:
                 gradient = gradient * factor
             if options.clip_tensor_norm:

@@ -90,7 +90,8 @@ class UpdateRule(tf.compat.v1.train.Optimizer):
             new = self._update(weight, *slots)
             if not isinstance(new, (tuple, list)) or len(new) != len(old):
                 raise TypeError(f"{self.get_name()}: update must return a tuple of the weight and each slot.")
-            return [tf.cast(tf.sqrt(x) if root else x, o.dtype) for x, o, root in zip(new, old, roots)]
+            value, *slots = (tf.sqrt(x) if root else x for x, root in zip(new, roots))
+            return [tf.cast(value, old[0].dtype), *(_narrowed(x, o.dtype) for x, o in zip(slots, old[1:]))]
 
         values = (outlined(update) if self._outline else update)(grad, *(v.read_value() for v in stored))
         return tf.group([v.assign(value, read_value=False) for v, value in zip(stored, values)])
@@ -105,6 +106,11 @@ class UpdateRule(tf.compat.v1.train.Optimizer):
                 for name, (_, advance) in self._scalar_rules.items()
             ]
         return tf.group(*update_ops, *advanced, name=name_scope)
+
+
+def _narrowed(state: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """Saturate state that float16 cannot hold: one large gradient must not leave it infinite for good."""
+    return tf.cast(tf.clip_by_value(state, dtype.min, dtype.max) if dtype == tf.float16 else state, dtype)
 
 
 def _filled_with(value: float) -> Callable[..., tf.Tensor]:

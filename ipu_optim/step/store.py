@@ -10,7 +10,7 @@ from ipu_optim import _compat
 from ipu_optim.step import variables
 
 
-class Store(_compat.Trackable):
+class Store(_compat.LazyTrackable):
     """Holds scalars by name and per-weight state as slots, in the layout of a stock optimizer.
 
     A checkpoint may be restored before the state exists: values are filled in as it is created.
@@ -18,6 +18,7 @@ class Store(_compat.Trackable):
 
     def __init__(self) -> None:
         self._scalars: dict[str, tf.Variable] = {}
+        self._created: dict[tuple[str, tf.Graph | None], tf.Variable] = {}
         self._slots: dict[tuple[int, str], tuple[tf.Variable, tf.Variable]] = {}
         self._pending: dict[tuple[int, str], tuple[Any, Any]] = {}
 
@@ -32,6 +33,7 @@ class Store(_compat.Trackable):
 
     def variables(self) -> list[tf.Variable]:
         """Return all the state that exists so far."""
+        self._complete_state()
         return [*self._scalars.values(), *(slot for _, slot in self._slots.values())]
 
     def _keep(self, name: str, variable: tf.Variable) -> tf.Variable:
@@ -39,6 +41,13 @@ class Store(_compat.Trackable):
         with tf.init_scope():
             self._track_trackable(variable, name, overwrite=True)
         return variable
+
+    def _scalar(self, name: str, value: float = 0, dtype: tf.DType = tf.float32) -> tf.Variable:
+        """Return the scalar of this name, which is created once per graph."""
+        key = (name, _compat.root_graph())
+        if key not in self._created:
+            self._created[key] = self._keep(name, variables.create(f"ipu_optim/{name}", value, dtype))
+        return self._created[key]
 
     def _keep_slot(self, weight: tf.Variable, name: str, slot: tf.Variable) -> tf.Variable:
         key = (id(weight), name)
@@ -48,11 +57,11 @@ class Store(_compat.Trackable):
                 self._pending.pop(key)[1].restore(slot)
         return slot
 
-    def _slot(self, weight: tf.Variable, name: str) -> tf.Variable:
-        """Return a float32 slot, which starts at zero."""
+    def _slot(self, weight: tf.Variable, name: str, initial: float = 0) -> tf.Variable:
+        """Return a float32 slot, which is created if need be."""
         slot = self.get_slot(weight, name)
         if slot is None:
-            slot = variables.create(f"{variables.name_of(weight)}/{name}", like=weight)
+            slot = variables.create(f"{variables.name_of(weight)}/{name}", initial, like=weight)
             self._keep_slot(weight, name, slot)
         return slot
 

@@ -7,6 +7,7 @@ from typing import Any, Callable, Sequence
 import tensorflow as tf
 
 from ipu_optim import _compat
+from ipu_optim.backend import building_for_sdk
 from ipu_optim.step import averaging, variables
 from ipu_optim.step.algorithm import Algorithm
 from ipu_optim.step.options import Options
@@ -25,11 +26,10 @@ class Update:
         self._algorithm, self._options, self._store = algorithm, options, store
         self._functions: dict[tuple[int, ...], Callable[..., Any]] = {}
         self._first_optimizer: Any = None
-        self._names: set[str] = set()
+        self._other_state: dict[str, tf.Variable] = {}
         self._weights: dict[int, tf.Variable] = {}
         if options.moving_average:
-            count = variables.create("ipu_optim/averaged_steps", dtype=tf.int32)
-            self.averaged_steps = store._keep("averaged_steps", count)
+            self._averaged_steps = store._scalar("averaged_steps", dtype=tf.int32)
 
     @property
     def weights(self) -> list[tf.Variable]:
@@ -37,9 +37,9 @@ class Update:
 
     def function_for(self, weights: Sequence[tf.Variable]) -> Callable[..., Any]:
         """Return a function of the rate and each weight's float32 gradient. Creates the state if need be."""
-        key = tuple(map(id, weights))
+        key = (building_for_sdk(), *map(id, weights))
         if key not in self._functions:
-            self._weights.update(zip(key, weights))
+            self._weights.update(zip(key[1:], weights))
 
             def update(rate: tf.Tensor, *gradients: tf.Tensor) -> tf.Tensor:
                 self._trace(rate, gradients, weights)
@@ -50,18 +50,31 @@ class Update:
         return self._functions[key]
 
     def _trace(self, rate: tf.Tensor, gradients: Sequence[tf.Tensor], weights: Sequence[tf.Variable]) -> None:
-        with variables.creating_state() as created:
+        with variables.creating_state() as created, tf.variable_creator_scope(self._reusing_state()):
             optimizer = self._algorithm.build(rate, self._options)
             self._first_optimizer = self._first_optimizer or optimizer
             _compat.share_state(self._first_optimizer, optimizer)
             targets = [self._target(weight, isinstance(optimizer, UpdateRule)) for weight in weights]
-            self._start_average(weights)
+            averages = self._averages(weights)
             optimizer.apply_gradients([(self._decayed(g, t), t) for g, t in zip(gradients, targets)])
             for weight, target in zip(weights, targets):
                 if target is not weight:
+                    if weight.constraint:  # The optimizer applies one only to the variable that it updates.
+                        target.assign(weight.constraint(target), read_value=False)
                     weight.assign(tf.cast(target, weight.dtype), read_value=False)
-            self._advance_average(weights, targets)
+            self._advance(averages, weights, targets)
         self._adopt(optimizer, weights, targets, created)
+
+    def _reusing_state(self) -> Callable[..., tf.Variable]:
+        """Return a creator that gives a later trace the variables that an optimizer made without `Optimizer`'s help."""
+        known = dict(self._other_state)
+
+        def creator(next_creator: Callable[..., tf.Variable], **kwargs: Any) -> tf.Variable:
+            name = kwargs.get("name") or "variable"
+            names = [key for key in known if key.rstrip("_") == name.rstrip("_")]
+            return known.pop(names[0]) if names else next_creator(**kwargs)
+
+        return creator
 
     def _target(self, weight: tf.Variable, computes_in_float32: bool) -> tf.Variable:
         """Return the variable that the optimizer updates: the weight, or a float32 copy of it."""
@@ -81,20 +94,21 @@ class Update:
             return gradient
         return gradient + decay * tf.cast(weight, tf.float32)
 
-    def _start_average(self, weights: Sequence[tf.Variable]) -> None:
-        if self._options.moving_average:
-            first = tf.equal(self.averaged_steps, 0)
-            for weight in weights:
-                average = self._store._slot(weight, averaging.SLOT)
-                average.assign(tf.where(first, tf.cast(weight, tf.float32), average), read_value=False)
+    def _averages(self, weights: Sequence[tf.Variable]) -> list[tf.Tensor]:
+        """Read the moving averages before the update, since a weight's first value is where its own starts."""
+        if not self._options.moving_average:
+            return []
+        return [averaging.current(self._store._slot(w, averaging.SLOT, averaging.UNSET), w) for w in weights]
 
-    def _advance_average(self, weights: Sequence[tf.Variable], targets: Sequence[tf.Variable]) -> None:
-        if self._options.moving_average:
-            share = 1 - self._options.moving_average.decay_at(self.averaged_steps)
-            for weight, target in zip(weights, targets):
-                average = self._store._slot(weight, averaging.SLOT)
-                average.assign_add(share * (tf.cast(target, tf.float32) - average), read_value=False)
-            self.averaged_steps.assign_add(1, read_value=False)
+    def _advance(
+        self, averages: Sequence[tf.Tensor], weights: Sequence[tf.Variable], targets: Sequence[tf.Variable]
+    ) -> None:
+        if averages:
+            share = 1 - self._options.moving_average.decay_at(self._averaged_steps)
+            for average, weight, target in zip(averages, weights, targets):
+                value = average + share * (tf.cast(target, tf.float32) - average)
+                self._store._slot(weight, averaging.SLOT).assign(value, read_value=False)
+            self._averaged_steps.assign_add(1, read_value=False)
 
     def _adopt(
         self,
@@ -112,7 +126,6 @@ class Update:
                     slots.add(id(self._store._keep_slot(weight, name, slot)))
         for name, variable in created:
             if id(variable) not in slots:
-                while name in self._names:
+                while name in self._other_state:
                     name += "_"
-                self._names.add(name)
-                self._store._keep(name, variable)
+                self._other_state[name] = self._store._keep(name, variable)

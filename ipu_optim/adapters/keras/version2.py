@@ -1,0 +1,126 @@
+"""The optimizer for Keras 2.6, stock or Graphcore's, and for tf-keras."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable, Mapping, NoReturn, Sequence
+
+import tensorflow as tf
+
+from ipu_optim._compat import keras as compat
+from ipu_optim.adapters.keras.binding import Binding, function_from
+
+_Base: Any = compat.self_scaling_base()
+_Schedule: Any = compat.keras.optimizers.schedules.LearningRateSchedule
+
+
+class Optimizer(_Base):
+    """An optimizer function for `model.compile`. Get one from `keras_optimizer()`.
+
+    Stock Keras calls `minimize`. Graphcore's calls `get_gradients` for each micro-batch and `apply_gradients` for
+    each update, and refuses a class that overrides `minimize`.
+    """
+
+    def __init__(self, function: Any) -> None:
+        super().__init__(name="ipu_optim")
+        self._binding = self._track_trackable(Binding(function), "step")
+
+    @property
+    def optimizer_function(self) -> Any:
+        """The function behind this optimizer, with its `metrics` and `averaged_weights`."""
+        return self._binding.function
+
+    def scale_loss(self, loss: Any) -> Any:
+        """Return what to differentiate. `apply_gradients` unscales."""
+        return (lambda: self.scale_loss(loss())) if callable(loss) else self._binding.scale_loss(loss)
+
+    get_scaled_loss = _transform_loss = scale_loss
+
+    def get_unscaled_gradients(self, grads: Iterable[Any]) -> list[Any]:
+        """Return one micro-batch's true gradients, which `apply_gradients` expects from then on."""
+        return self._binding.unscale(grads)
+
+    def get_gradients(self, loss: tf.Tensor, params: Any) -> list[Any]:
+        return tf.gradients(self.scale_loss(loss), tf.nest.flatten(params))
+
+    def apply_gradients(
+        self, grads_and_vars: Iterable[Any], name: str | None = None, experimental_aggregate_gradients: bool = True
+    ) -> Any:
+        if not experimental_aggregate_gradients:
+            raise ValueError("This optimizer averages over replicas itself. Pass it each replica's own gradients.")
+        with tf.name_scope(name or "ipu_optim"):
+            return self._binding.apply(self, grads_and_vars)
+
+    def _prepare(self, var_list: Any) -> NoReturn:
+        raise TypeError(
+            "A wrapper that updates one weight at a time cannot drive this optimizer. Remove the wrapper, or "
+            "use_v2_gradient_accumulation_optimizer."
+        )
+
+    def _create_all_weights(self, var_list: Sequence[Any]) -> None:
+        self._binding.build(var_list)
+
+    @property
+    def loss_scale(self) -> tf.Tensor:
+        return self._binding.loss_scale()
+
+    @property
+    def iterations(self) -> tf.Variable:
+        """The number of applied updates, at which schedules are read."""
+        return self._binding.iterations
+
+    @property
+    def learning_rate(self) -> Any:
+        variable = self._binding.rate_variable
+        return _ScheduledRate(self._binding) if variable is None else variable
+
+    @learning_rate.setter
+    def learning_rate(self, value: Any) -> None:
+        self._binding.check_settable(value)
+        compat.keras.backend.set_value(self._binding.rate_variable, value)
+
+    lr = learning_rate
+
+    @property
+    def weights(self) -> list[tf.Variable]:
+        return list(self._binding.state.values())
+
+    def variables(self) -> list[tf.Variable]:
+        return self.weights
+
+    def get_slot(self, var: Any, slot_name: str) -> tf.Variable | None:
+        return self._binding.function.get_slot(var, slot_name)
+
+    def get_config(self) -> dict[str, Any]:
+        return self._binding.get_config()
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Optimizer:
+        with compat.keras.utils.custom_object_scope(custom_objects or {}):
+            optimizer = cls(function_from(config))
+        model = compat.model_being_loaded()
+        saved = compat.revived_variables(getattr(model, "optimizer", None), "step")
+        if saved.keys() > optimizer._binding.state.keys():
+            optimizer._binding.build(model.trainable_variables)
+        if saved:
+            optimizer._binding.load(saved)
+        return optimizer
+
+
+class _ScheduledRate(_Schedule):
+    """A schedule to the callbacks that look for one, and a read-only variable to the rest."""
+
+    is_tensor_like = True
+    dtype = tf.float32
+
+    def __init__(self, binding: Binding) -> None:
+        self._binding = binding
+        self.assign = binding.check_settable
+
+    def __call__(self, step: Any) -> tf.Tensor:
+        return self._binding.rate_at(step)
+
+    def numpy(self) -> Any:
+        return self(self._binding.iterations).numpy()
+
+    def __float__(self) -> float:
+        return float(self.numpy())
