@@ -1,0 +1,111 @@
+"""From a config to the parts of a run: task, data, model, optimizer and programs."""
+
+from __future__ import annotations
+
+import numbers
+import random
+import sys
+from typing import Any, Mapping
+
+import numpy as np
+import tensorflow as tf
+
+from ipu_optim.backend import api
+from ipu_optim.config import from_config
+from ipu_optim.config.dialects.native import SECTIONS
+from ipu_optim.replicas.workers import Workers
+from ipu_optim.schema import Count, convert, refuse
+from ipu_optim.training import program, settings, task
+from ipu_optim.training.data import Data, Share
+from ipu_optim.training.model import Model
+from ipu_optim.training.newbob import Newbob
+from ipu_optim.training.state import State
+
+
+class Assembly:
+    """Everything that a run needs, set up to go on from `step`, after `position` examples."""
+
+    def __init__(self, config: Mapping[str, Any], workers: Workers, step: int, position: int) -> None:
+        self.options = options = settings.trainer_options(config)
+        self.strategy = api().ipu_strategy.IPUStrategy(enable_dataset_iterators=False)
+        _start_afresh(options.seed)
+        with self.strategy.scope():
+            self.task = task.build(config["task"])
+        self._check_scores()
+
+        given = {key: value for key, value in config.items() if key not in SECTIONS and value is not None}
+        replicas = convert("replicas", given.get("replicas", workers.count), Count)
+        if replicas % workers.count:
+            refuse("replicas", replicas, f"it counts those of all {workers.count} workers. Give a multiple of that.")
+        count = given.setdefault("gradient_accumulation_count", program.default_accumulation_count(self.task))
+        self.micro_batches = convert("gradient_accumulation_count", count, Count) * replicas // workers.count
+        """Per step, in this worker."""
+        self.examples_per_step = self.task.batch_size * self.micro_batches * workers.count
+        share = Share(workers.index, workers.count, replicas // workers.count)
+        self.data = Data(self.task, options.seed, share, options.validation_steps)
+        validates = self.task.validation is not None
+        self.plan = settings.Plan.of(options, self.data.num_examples, self.examples_per_step, validates)
+        self.loop = self.plan.loop(step)
+
+        with self.strategy.scope():
+            self.model = Model(self.task, self.data)
+            self.newbob = self._newbob(given.get("learning_rate"))
+        self._build_optimizer(given)
+        program.configure(self.task, share.replicas, self.skips, (options.seed + step + workers.index) % 2**31)
+        self.training = self._program(True, self.data.training(position))
+        self.validation = self._program(False, self.data.validation()) if validates else None
+        self.state = State(self.model.variables, self.function, self.newbob)
+
+    def close(self) -> None:
+        for each in filter(None, (self.training, self.validation)):
+            each.close()
+
+    def _check_scores(self) -> None:
+        if self.options.score not in self.task.scores:
+            refuse("trainer.score", self.options.score, f"the task reports {', '.join(self.task.scores)}. Name one.")
+        if self.task.validation is None:
+            for key, value in self.options.to_config().items():
+                if key in ("validation_interval", "validation_steps", "score", "maximize", "newbob"):
+                    refuse(f"trainer.{key}", value, "the task has no validation data. Give it some, or remove this.")
+
+    def _newbob(self, rate: Any) -> Newbob | None:
+        if not self.options.newbob:
+            return None
+        if not isinstance(rate, (numbers.Real, str)):
+            refuse("learning_rate", rate, "trainer.newbob takes the place of a schedule. Give the first rate.")
+        return Newbob(rate, **self.options.newbob.to_config())  # type: ignore[arg-type]
+
+    def _build_optimizer(self, given: dict[str, Any]) -> None:
+        outputs = [name if name in task.FOR_THE_OPTIMIZER else None for name in self.task.outputs]
+        stated = given.get("outputs", [])
+        stated = [stated] if isinstance(stated, str) else stated
+        if not isinstance(stated, (list, tuple)) or list(stated) != outputs[: len(stated)]:
+            refuse("outputs", stated, f"the task's outputs are {list(self.task.outputs)}. Leave this to the task.")
+        lengths = {
+            "total_steps": self.plan.total,
+            "num_examples": self.plan.epoch * self.examples_per_step,  # So that a schedule's epochs are the trainer's.
+            "batch_size": self.examples_per_step,
+        }
+        rate = {"learning_rate": self.newbob.learning_rate} if self.newbob else {}
+        self.function = from_config({**lengths, **given, "outputs": outputs, **rate}, dialect="native")
+        self.skips, self.averages = self.function._options.skips, bool(self.function._options.moving_average)
+        if self.options.allow_nonfinite_loss and not self.skips:
+            refuse("trainer.allow_nonfinite_loss", True, "such a step would ruin the weights. Set skip_nonfinite too.")
+
+    def _program(self, training: bool, dataset: tf.data.Dataset) -> program.Program:
+        if training:
+            options = program.training_options(self.task, self.function, self.loop)
+        else:
+            options = program.validation_options(self.task, self.data.validation_rounds)
+        return program.Program(self.strategy, self.task, self.model.stages(training), dataset, **options)
+
+
+def _start_afresh(seed: int) -> None:
+    """Give the task the random numbers and the layer names that it would get in a new process."""
+    if "keras" in sys.modules:
+        policy = tf.keras.mixed_precision.global_policy()
+        tf.keras.backend.clear_session()
+        tf.keras.mixed_precision.set_global_policy(policy)
+    random.seed(seed)
+    np.random.seed(seed)
+    tf.random.set_seed(seed)

@@ -1,0 +1,144 @@
+"""From a task's examples to the micro-batches of one worker, starting anywhere in a run.
+
+An infeed reads ahead and cannot be saved. So the order of the examples is a function of the seed and the
+epoch alone, and the position in the data is one number: how many examples the run has used.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from ipu_optim import schema
+from ipu_optim.errors import ConfigError
+from ipu_optim.training.task import Task
+
+_SHUFFLE_BUFFER = 10_000
+_PROBED_EXAMPLES = 64
+_PREFETCH = 16
+
+
+class Share(NamedTuple):
+    """One worker's share of each round of micro-batches."""
+
+    index: int
+    workers: int
+    replicas: int
+    """Of each worker."""
+
+
+class Data:
+    """Each element of a stream is flat: a seed, and then the tensors of a micro-batch."""
+
+    def __init__(self, task: Task, seed: int, share: Share, validation_steps: int | None) -> None:
+        self._seed, self._share, self._batch_size = seed, share, task.batch_size
+        self._train = _as_dataset("Task.train", task.train)
+        self.num_examples = _size("Task.train", self._train, task.num_examples)
+        self._train = self._train.apply(tf.data.experimental.assert_cardinality(self.num_examples))
+        usual = _SHUFFLE_BUFFER if _is_dataset(task.train) else self.num_examples
+        self._buffer = usual if task.shuffle_buffer is None else task.shuffle_buffer
+        self.repeats_itself = _repeats_itself(self._train)
+        self.element_spec = self._train.batch(task.batch_size, drop_remainder=True).element_spec
+        self.validation_batches = 0
+        if task.validation is not None:
+            self._set_up_validation(_as_dataset("Task.validation", task.validation), validation_steps)
+
+    def training(self, position: int) -> tf.data.Dataset:
+        """Return the endless stream that follows the first `position` examples."""
+
+        def epoch(number: tf.Tensor) -> tf.data.Dataset:
+            return _shuffled(self._train, self._buffer, self._seed, number + 1) if self._buffer > 1 else self._train
+
+        # A dataset that shuffles itself reaches an epoch's order only by going through the earlier ones.
+        first = position // self.num_examples if self.repeats_itself else 0
+        examples = tf.data.Dataset.range(first, 2**62).flat_map(epoch).skip(position - first * self.num_examples)
+        batches = examples.batch(self._batch_size, drop_remainder=True).enumerate(position // self._batch_size)
+        return self._finish(batches.shard(self._share.workers, self._share.index)).prefetch(_PREFETCH)
+
+    @property
+    def validation_rounds(self) -> int:
+        """How many micro-batches each replica validates on. The last round is filled up with the first ones."""
+        return -(-self.validation_batches // (self._share.workers * self._share.replicas))
+
+    def validation(self) -> tf.data.Dataset:
+        count = self.validation_rounds * self._share.workers * self._share.replicas
+        batches = self._validation.repeat().take(count).enumerate()
+        return self._finish(batches.shard(self._share.workers, self._share.index)).repeat()
+
+    def validation_mask(self) -> np.ndarray:
+        """Say which of this worker's validation micro-batches are not mere filling."""
+        index, workers, replicas = self._share
+        return index + workers * np.arange(self.validation_rounds * replicas) < self.validation_batches
+
+    def _set_up_validation(self, dataset: tf.data.Dataset, steps: int | None) -> None:
+        dataset = dataset.take(steps * self._batch_size) if steps else dataset
+        size = _size("Task.validation", dataset)
+        if size < self._batch_size:
+            raise ConfigError(
+                f"Task.validation has {size} examples, fewer than a micro-batch of {self._batch_size}. "
+                "Give more, or lower batch_size."
+            )
+        self.validation_batches = size // self._batch_size
+        self._validation = dataset.batch(self._batch_size, drop_remainder=True)
+        self.validation_spec = self._validation.element_spec
+
+    def _finish(self, batches: tf.data.Dataset) -> tf.data.Dataset:
+        def flatten(number: tf.Tensor, batch: Any) -> tuple[tf.Tensor, ...]:
+            return (tf.stack([self._seed, tf.cast(number % 2**31, tf.int32)]), *tf.nest.flatten(batch))
+
+        return batches.map(flatten)
+
+
+def _shuffled(dataset: tf.data.Dataset, buffer: int, seed: int, epoch: tf.Tensor) -> tf.data.Dataset:
+    """Like `dataset.shuffle`, which mixes in the global seed, and fails on a tensor if that is 0."""
+    specs = tf.nest.flatten(dataset.element_spec)
+    variant = tf.raw_ops.ShuffleDataset(
+        input_dataset=tf.data.experimental.to_variant(dataset),
+        buffer_size=buffer,
+        seed=seed,
+        seed2=epoch,
+        reshuffle_each_iteration=False,
+        output_types=[spec.dtype for spec in specs],
+        output_shapes=[spec.shape for spec in specs],
+    )
+    return tf.data.experimental.from_variant(variant, dataset.element_spec)
+
+
+def _is_dataset(source: Any) -> bool:
+    return hasattr(source, "element_spec")
+
+
+def _as_dataset(key: str, source: Any) -> tf.data.Dataset:
+    try:
+        dataset = source if _is_dataset(source) else tf.data.Dataset.from_tensor_slices(source)
+    except (TypeError, ValueError, IndexError) as error:
+        raise ConfigError(f"{key}: give a dataset, or a tuple or dict of arrays of one length ({error}).") from error
+    for spec in tf.nest.flatten(dataset.element_spec):
+        if not isinstance(spec, tf.TensorSpec) or not spec.shape.is_fully_defined():
+            raise ConfigError(f"{key} has {spec}, but an IPU needs dense examples of one shape. Pad them.")
+    return dataset
+
+
+def _size(key: str, dataset: tf.data.Dataset, stated: int | None = None) -> int:
+    size = int(dataset.cardinality())
+    if size == tf.data.INFINITE_CARDINALITY:
+        raise ConfigError(f"{key} never ends. Give one epoch, without repeat(): the trainer repeats it.")
+    if size == tf.data.UNKNOWN_CARDINALITY:
+        size = stated or int(dataset.reduce(np.int64(0), lambda count, _: count + 1))
+    if size == 0:
+        raise ConfigError(f"{key} has no examples. Check its files and filters.")
+    if stated not in (None, size):
+        schema.refuse("Task.num_examples", stated, f"{key} has {size} examples. Correct it, or leave it out.")
+    return size
+
+
+def _repeats_itself(dataset: tf.data.Dataset) -> bool:
+    """Whether two passes over a dataset start with the same examples."""
+
+    def start() -> list[Any]:
+        examples = [tensor.numpy() for tensor in tf.nest.flatten(list(dataset.take(_PROBED_EXAMPLES)))]
+        return [np.asarray(example).tobytes() for example in examples]
+
+    return start() == start()

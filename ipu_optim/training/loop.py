@@ -1,0 +1,299 @@
+"""The training loop."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import os
+import signal
+import time
+import warnings
+from pathlib import Path
+from typing import Any, Callable, Iterable, Mapping, NamedTuple, NoReturn
+
+import numpy as np
+import tensorflow as tf
+
+from ipu_optim import _compat
+from ipu_optim.backend import backend
+from ipu_optim.errors import ConfigWarning
+from ipu_optim.replicas.workers import Workers, connect
+from ipu_optim.training import debugging, reporting, stock
+from ipu_optim.training import settings as configs
+from ipu_optim.training.assembly import Assembly
+from ipu_optim.training.checkpoints import Checkpoint, Checkpoints, Record
+from ipu_optim.training.errors import Interrupted, TrainingError
+from ipu_optim.training.process import StopRequest, locked
+from ipu_optim.training.team import gathered, together
+
+OnValidation = Callable[[int, Mapping[str, float]], Any]
+
+
+class Result(NamedTuple):
+    """How a run ended. Only the chief reads checkpoints, so for other workers there is no best one."""
+
+    step: int
+    weights: Mapping[str, np.ndarray]
+    scores: Mapping[str, float]
+    """Those of the validation at the last step."""
+    best_step: int | None
+    best_score: float | None
+
+
+def train(
+    config: configs.Source = None,
+    *,
+    run_dir: str | os.PathLike[str],
+    steps: int | None = None,
+    settings: Iterable[str] = (),
+    on_validation: OnValidation | None = None,
+    quiet: bool = False,
+    timeout: float = 300.0,
+) -> Result:
+    """Train a task, or go on from the newest checkpoint in `run_dir`. `ipu-optim train` calls this.
+
+    It configures the IPU system, and seeds the random numbers of Python, NumPy and TensorFlow.
+
+    Args:
+        config: A file or a mapping: an optimizer's options, with the sections `task` and `trainer`.
+        run_dir: The folder for checkpoints and logs.
+        steps: The step to end at, in place of `train_steps` or `epochs`.
+        settings: Changes to the config, such as `"task.width=64"`.
+        on_validation: Is called with the step and the scores. If it returns True, the run saves and ends.
+        quiet: Print nothing.
+        timeout: With several workers, how many seconds to wait for the others.
+
+    Raises:
+        ConfigError: For a bad option.
+        TrainingError: If the folder is in use, a checkpoint does not fit, or the loss is not finite.
+        Interrupted: After Ctrl-C or SIGTERM, once the run is saved. It is a `KeyboardInterrupt`.
+    """
+    if not tf.executing_eagerly():
+        raise TrainingError("train() builds its own programs. Call it in eager mode, outside any graph or function.")
+    loaded = configs.load(config, settings, steps)
+    with connect(timeout) as workers, contextlib.ExitStack() as stack:
+        run = _Run(Path(run_dir), workers, reporting.Display(quiet or not workers.is_chief), on_validation)
+        with configs.blaming(config):
+            run.start(loaded, stack)
+        return run.finish(stack.enter_context(StopRequest()))
+
+
+class _Run:
+    """All workers take the same decisions at the same steps. Only the chief reads or writes the folder."""
+
+    def __init__(self, folder: Path, workers: Workers, display: reporting.Display, hook: OnValidation | None) -> None:
+        self._folder, self._workers, self._display, self._hook = folder, workers, display, hook
+        self._checkpoints = Checkpoints(folder)
+        self._logs: reporting.Logs | None = None
+        self._scores: Mapping[str, float] = {}
+
+    def start(self, config: Mapping[str, Any], stack: contextlib.ExitStack) -> None:
+        workers, saved = self._workers, None
+        self._config = configs.flattened({key: value for key, value in config.items() if key != "tune"})
+        with together(workers):
+            configs.trainer_options(config)  # A mistake in it should leave no folder behind.
+            if workers.is_chief:
+                stack.enter_context(locked(self._folder))
+                saved = self._checkpoints.resume()
+        self._step, self._position = map(int, gathered(workers, saved.record[:2] if saved else (0, 0))[0])
+        self._saved_step = self._step
+        with together(workers):
+            parts = self._parts = Assembly(config, workers, self._step, self._position)
+            stack.callback(parts.close)
+            self._introduce()
+            if saved:
+                self._restore(saved)
+            elif workers.is_chief and parts.options.initial_checkpoint:
+                function = parts.function if parts.options.keep_moments else None
+                stock.warm_start(parts.options.initial_checkpoint, parts.model.variables, function)
+            if workers.is_chief:
+                self._logs = stack.enter_context(contextlib.closing(reporting.Logs(self._folder, self._step)))
+                self._write_history()
+        shape = parts.plan.total, parts.loop, parts.examples_per_step, parts.data.num_examples, parts.options.seed
+        intervals = parts.options.summary_interval, parts.options.checkpoint_interval, parts.plan.validation or 0
+        if np.ptp(gathered(workers, [*shape, *intervals, parts.data.validation_batches]), axis=0).any():
+            raise TrainingError("The workers differ in their trainer options or their data. Give all the same.")
+        workers.broadcast(parts.state.numbers())
+
+    def finish(self, request: StopRequest) -> Result:
+        parts, total = self._parts, self._parts.plan.total
+        summary, stop = _Means(parts), False
+        with self._display.running(self._step, total):
+            while self._step < total and not stop:
+                number = self._run_loop(summary, request)
+                step, ending = self._step, self._step == total or bool(number)
+                if ending or step % parts.options.summary_interval == 0:
+                    self._report("train", self._training_values(summary, self._workers))
+                    summary = _Means(parts)
+                best = False
+                scheduled = bool(parts.plan.validation and step % parts.plan.validation == 0)
+                if parts.validation and (scheduled or step == total):
+                    best, stop = self._validate(scheduled)
+                if ending or best or stop or step % parts.options.checkpoint_interval == 0:
+                    self._save()
+                if number:
+                    message = f"{signal.Signals(number).name}: saved step {step}. Run the same command to go on."
+                    raise Interrupted(message, number)
+        return self._result()
+
+    def _run_loop(self, summary: _Means, request: StopRequest) -> int:
+        """Run the device's loop once. Returns the signal that any worker has received, or 0."""
+        parts = self._parts
+        before = _compat.read_values(parts.state.numbers()) if parts.options.debug_nonfinite else None
+        started = time.perf_counter()
+        outputs = parts.training.run()
+        latest = _Means(parts)
+        for means in summary, latest:
+            means.add(outputs, time.perf_counter() - started)
+
+        counted = outputs.get("weight", 1) != 0  # The mean loss of no examples may well be NaN.
+        bad = np.flatnonzero(~np.isfinite(outputs["loss"]) & counted & (not parts.options.allow_nonfinite_loss))
+        bad_step = self._step + 1 + bad[0] // parts.micro_batches if bad.size else 0
+        bad_steps, numbers = gathered(self._workers, [bad_step, request.signal]).T
+        if bad_steps.any():
+            self._fail(f"The loss is not finite at step {bad_steps[bad_steps > 0].min()}", before)
+        if before and parts.state.first_nonfinite():
+            self._fail(f"Step {self._step + 1} has made {parts.state.first_nonfinite()} non-finite", before)
+
+        self._step += parts.loop
+        self._position += parts.loop * parts.examples_per_step
+        self._scores = {}
+        if self._display.is_live:
+            self._display.advance(self._step, self._training_values(latest))
+        return int(numbers.max())
+
+    def _training_values(self, means: _Means, workers: Workers | None = None) -> dict[str, float]:
+        parts = self._parts
+        return {
+            **means.result(workers),
+            **{name: variable.numpy().item() for name, variable in parts.function.metrics.items()},
+            "epoch": self._position / parts.data.num_examples,
+            "examples_per_second": means.runs * parts.loop * parts.examples_per_step / means.seconds,
+        }
+
+    def _validate(self, scheduled: bool) -> tuple[bool, bool]:
+        """Return whether the score is the best so far, and whether the hook has asked to stop."""
+        parts, options, means = self._parts, self._parts.options, _Means(self._parts)
+        assert parts.validation
+        with parts.function.averaged_weights() if parts.averages else contextlib.nullcontext():
+            outputs = parts.validation.run()
+        means.add({name: values[parts.data.validation_mask()] for name, values in outputs.items()})
+        scores = self._scores = means.result(self._workers)
+        self._report("validation", scores)
+        for name in "loss", options.score:
+            if not math.isfinite(scores[name]):
+                self._fail(f"The validation {name} is not finite at step {self._step}")
+        score, sign = scores[options.score], -1 if options.maximize else 1
+        # A score that only the run's end brought about would set a longer run apart from an unbroken one.
+        if parts.newbob and scheduled:
+            parts.newbob.update(sign * score)
+            self._workers.broadcast([parts.newbob.learning_rate])
+        with together(self._workers):
+            self._write_history()
+            best_score = self._best()[1]
+            stop = bool(self._hook and self._hook(self._step, scores))
+        flags = gathered(self._workers, [best_score is None or sign * score < sign * best_score, stop])
+        return bool(flags[0, 0]), bool(flags[:, 1].any())
+
+    def _save(self) -> None:
+        parts, options = self._parts, self._parts.options
+        ruined = parts.state.first_nonfinite()  # The last update can do this while every loss is still finite.
+        if ruined:
+            self._fail(f"{ruined} is not finite after step {self._step}")
+        progress = self._step, self._position, parts.data.num_examples
+        record = Record(*progress, parts.state.optimizer, self._config, self._scores, options.score, options.maximize)
+        with together(self._workers):
+            if self._workers.is_chief:
+                self._checkpoints.save(record, parts.state.variables, options.max_to_keep)
+        self._saved_step = self._step
+
+    def _restore(self, saved: Checkpoint) -> None:
+        parts, record = self._parts, saved.record
+        parts.state.restore(saved)
+        self._scores = record.scores
+        done = self._step >= parts.plan.total
+        self._display.say(f"{'Already at' if done else 'Resuming from'} step {self._step}.")
+        changes = configs.differences(record.config, self._config)
+        if changes:
+            self._display.say(f"The config has changed: {changes}.")
+        new_rate = record.config.get("learning_rate") != self._config.get("learning_rate")
+        if new_rate and parts.newbob and "newbob/state" in saved.tensors:
+            message = "Newbob goes on from the rate that it had reached, not from the new learning_rate."
+            warnings.warn(message, ConfigWarning, stacklevel=2)
+        if record.num_examples != parts.data.num_examples:
+            sizes = f"The data had {record.num_examples:,} examples, and now has {parts.data.num_examples:,}"
+            warnings.warn(f"{sizes}, so its order differs from here on.", ConfigWarning, stacklevel=2)
+        if not (parts.data.repeats_itself or done):
+            self._display.say(f"The dataset draws its own random numbers: reading {self._position:,} examples again.")
+
+    def _introduce(self) -> None:
+        parts, count = self._parts, self._workers.count
+        where = f"the {backend()} backend" + (f", in {count} workers" if count > 1 else "")
+        self._display.say(f"{parts.model.parameter_count:,} parameters in {len(parts.task.stages)} stages on {where}.")
+        self._display.say(
+            f"{parts.plan.total:,} steps of {parts.state.optimizer}, {parts.examples_per_step:,} examples each, "
+            f"{parts.plan.epoch:,} to an epoch and {parts.loop} to a loop."
+        )
+        if parts.options.steps_per_loop not in (None, parts.loop) and not parts.options.debug_nonfinite:
+            message = (
+                f"trainer.steps_per_loop is {parts.options.steps_per_loop}, but a loop has {parts.loop} steps, so "
+                "that it divides the intervals and the first and last step. Make those multiples of it."
+            )
+            warnings.warn(message, ConfigWarning, stacklevel=2)
+
+    def _fail(self, problem: str, before: list[np.ndarray] | None = None) -> NoReturn:
+        """Stop without saving. `before` has the state before the failed step, to look for the cause with."""
+        parts = self._parts
+        hint = "" if parts.options.debug_nonfinite else " trainer.debug_nonfinite names the first bad tensor."
+        if before:
+            _compat.load_values(parts.state.numbers(), before)
+            batches = itertools.islice(parts.data.training(self._position), parts.micro_batches)
+            scale, loss = float(parts.function.metrics["loss_scale"]), list(parts.task.outputs).index("loss")
+            found = debugging.first_bad_tensor(parts.strategy, parts.model, loss, scale, batches)
+            elsewhere = "in another worker or in the update" if self._workers.count > 1 else "in the update"
+            hint = f" The first bad tensor is {found or elsewhere}."
+        kept = f"The checkpoint of step {self._saved_step} is untouched." if self._saved_step else "Nothing was saved."
+        raise TrainingError(f"{problem}. {kept} Check the data, or lower the learning rate or the loss scale.{hint}")
+
+    def _report(self, kind: str, values: Mapping[str, float]) -> None:
+        self._display.summary(kind, self._step, values)
+        with together(self._workers):
+            if self._logs:
+                self._logs.write(kind, self._step, values)
+
+    def _write_history(self) -> None:
+        if self._parts.newbob and self._workers.is_chief:
+            reporting.write_history(self._folder, self._parts.newbob.history())
+
+    def _best(self) -> tuple[int | None, float | None]:
+        options = self._parts.options
+        ranked = self._checkpoints.ranked(options.score, options.maximize) if self._workers.is_chief else []
+        return (ranked[0][1].step, ranked[0][1].scores[options.score]) if ranked else (None, None)
+
+    def _result(self) -> Result:
+        best_step, best_score = self._best()
+        if best_step is not None:
+            self._display.say(f"The best {self._parts.options.score} is {best_score:.5g}, at step {best_step}.")
+        weights = {name: variable.numpy() for name, variable in self._parts.model.variables.items()}
+        return Result(self._step, weights, self._scores, best_step, best_score)
+
+
+class _Means:
+    """The means of a task's scores over micro-batches, weighted if the task has a `weight` output."""
+
+    def __init__(self, parts: Assembly) -> None:
+        self._names = parts.task.scores
+        self._sums = np.zeros(len(self._names) + 1)
+        self.runs, self.seconds = 0, 0.0
+
+    def add(self, outputs: Mapping[str, np.ndarray], seconds: float = 0.0) -> None:
+        weights = outputs.get("weight", np.ones_like(outputs["loss"]))
+        counted = weights != 0
+        with np.errstate(invalid="ignore"):
+            self._sums += [*(outputs[name][counted] @ weights[counted] for name in self._names), weights.sum()]
+        self.runs, self.seconds = self.runs + 1, self.seconds + seconds
+
+    def result(self, workers: Workers | None) -> dict[str, float]:
+        *sums, total = map(float, workers.mean(self._sums) if workers else self._sums)
+        return {name: value / total if total else math.nan for name, value in zip(self._names, sums)}

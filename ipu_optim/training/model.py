@@ -1,0 +1,141 @@
+"""A task's stages as the pipeline calls them, and the variables that they use."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import warnings
+from typing import Any, Callable, Mapping, Sequence
+
+import tensorflow as tf
+
+from ipu_optim import _compat, schema
+from ipu_optim.errors import ConfigError, ConfigWarning
+from ipu_optim.step import variables
+from ipu_optim.training.data import Data
+from ipu_optim.training.task import Task
+
+Stage = Callable[..., Any]
+
+_STATEFUL_RANDOM = re.compile(r"Random.*|TruncatedNormal|Multinomial|IpuDropout(NoRef)?")
+_SEED_STRIDE = 0x1E3779B9
+"""Sets the stages' seeds apart from each other, and from those of a run whose own seed is near."""
+
+
+class Model:
+    """Traces the stages once on their own, which builds their layers under the same names on any backend."""
+
+    def __init__(self, task: Task, data: Data) -> None:
+        self._task, self._data = task, data
+        graphs = [self._trace(training=True), *([self._trace(training=False)] if data.validation_batches else [])]
+        used = {id(v): v for graph in graphs for v, _ in _compat.variables_read_by(graph)}
+        self.variables = named(list(used.values()))
+        if not any(variable.trainable for variable in used.values()):
+            raise ConfigError("The task's stages use no trainable variable, so there is nothing to train.")
+        if any(_STATEFUL_RANDOM.fullmatch(op.type) for op in graphs[0].get_operations()):
+            message = (
+                "A stage draws random numbers from a state that no checkpoint holds, so a resumed run will differ "
+                "from an unbroken one. Give the stage a parameter `seed`, and pass it to ipu.rand_ops.dropout."
+            )
+            warnings.warn(message, ConfigWarning, stacklevel=2)
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(v.shape.num_elements() for v in self.variables.values() if v.trainable)
+
+    def stages(self, training: bool) -> list[Stage]:
+        """Return stages that take an element of the data's streams, and pass its seed along where needed."""
+        stages = self._task.stages
+        seeded = [number for number, stage in enumerate(stages) if _takes(stage, "seed")]
+        last_seeded = max(seeded, default=-1)
+        spec = self._data.element_spec if training else self._data.validation_spec
+
+        def adapted(number: int, stage: Stage) -> Stage:
+            def run(*values: Any) -> list[Any]:
+                args, kwargs = list(values), {}
+                seed = args.pop(0) if number <= max(last_seeded, 0) else None
+                if number == 0:
+                    args, kwargs = _spread(tf.nest.pack_sequence_as(spec, args))
+                if number in seeded:
+                    kwargs["seed"] = tf.bitwise.bitwise_xor(seed, [number * _SEED_STRIDE % 2**31, 0])
+                if _takes(stage, "training"):
+                    kwargs["training"] = training
+                results = _call(number, stage, args, kwargs)
+                if number == len(stages) - 1:
+                    return self._outputs(results)
+                return [seed, *results] if number < last_seeded else results
+
+            return run
+
+        return [adapted(number, stage) for number, stage in enumerate(stages)]
+
+    def _outputs(self, results: Sequence[Any]) -> list[tf.Tensor]:
+        """Reduce the last stage's results to one number each."""
+        names, outputs = self._task.outputs, []
+        if len(results) != len(names):
+            schema.refuse("Task.outputs", names, f"the last stage returns {len(results)} values. Name each of them.")
+        for name, value in zip(names, map(tf.convert_to_tensor, results)):
+            if name in self._task.scores:
+                outputs.append(tf.reduce_mean(tf.cast(value, tf.float32)))
+            elif value.shape.num_elements() == 1:
+                outputs.append(tf.reshape(value, []))
+            else:
+                schema.refuse("Task.outputs", names, f"the {name} has shape {value.shape}. Return one number for it.")
+        return outputs
+
+    def _trace(self, training: bool) -> tf.Graph:
+        stages, traces = self.stages(training), []
+
+        def refuse_new(_: Any, **kwargs: Any) -> None:
+            raise ConfigError(
+                f"A stage creates the variable {kwargs.get('name') or ''} anew each time that it is called. Create "
+                "layers and variables in the task's function, and only use them in the stages."
+            )
+
+        def forward(*values: Any) -> Any:
+            again = bool(traces) or not training
+            traces.append(True)
+            with tf.variable_creator_scope(refuse_new if again else lambda create, **kwargs: create(**kwargs)):
+                for stage in stages:
+                    values = tuple(stage(*values))
+            return values
+
+        spec = self._data.element_spec if training else self._data.validation_spec
+        specs = [tf.TensorSpec([2], tf.int32), *tf.nest.flatten(spec)]
+        return tf.function(forward, autograph=False).get_concrete_function(*specs).graph
+
+
+def named(found: Sequence[tf.Variable]) -> dict[str, tf.Variable]:
+    """Key variables by name. Those that share one are numbered in their order."""
+    result: dict[str, tf.Variable] = {}
+    for variable in found:
+        name = key = variables.name_of(variable)
+        number = 0
+        while key in result:
+            number += 1
+            key = f"{name}_{number}"
+        result[key] = variable
+    return result
+
+
+def _takes(stage: Stage, name: str) -> bool:
+    return name in inspect.signature(stage).parameters
+
+
+def _spread(batch: Any) -> tuple[list[Any], dict[str, Any]]:
+    if isinstance(batch, Mapping):
+        return [], dict(batch)
+    return (list(batch) if isinstance(batch, tuple) else [batch]), {}
+
+
+def _call(number: int, stage: Stage, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    try:
+        inspect.signature(stage).bind(*args, **kwargs)
+    except TypeError as error:
+        source = f"stage {number - 1} returns" if number else "an example has"
+        raise ConfigError(f"Stage {number} must take the values that {source}: {error}.") from None
+    results = stage(*args, **kwargs)
+    results = list(results) if isinstance(results, (list, tuple)) else [results]
+    if any(result is None or tf.nest.is_nested(result) for result in results):
+        raise ConfigError(f"Stage {number} must return tensors, by position, but returns {results}.")
+    return results

@@ -1,0 +1,127 @@
+"""Newbob: lower the learning rate when the validation score stops improving."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import dataclass
+from typing import Any, Mapping, Optional, Sequence, Tuple
+
+import msgspec
+import tensorflow as tf
+from typing_extensions import Annotated, Literal
+
+from ipu_optim import _compat, schema
+from ipu_optim.schema import Count, NonNegative, Positive, Steps, option
+
+_ABSOLUTE = ("mode", "preset_rates", "minimum", "decay", "growth", "threshold", "min_epochs")
+_RELATIVE = (*_ABSOLUTE, "divide_by_old", "relative_to_rate")
+_USED_BY = {
+    "constant": _ABSOLUTE[:3],
+    "absolute": _ABSOLUTE,
+    "relative": _RELATIVE,
+    "multi_epoch": (*_RELATIVE, "window", "update_interval", "grow_threshold"),
+}
+
+
+@dataclass(frozen=True)
+class Rule(schema.Settings):
+    """An epoch here is the time between two scores."""
+
+    mode: Literal["relative", "absolute", "multi_epoch", "constant"] = option("relative", "How change is measured.")
+    threshold: float = option(-0.01, "The rate decays when the score's change is above this.")
+    decay: Annotated[float, msgspec.Meta(gt=0, le=1)] = option(0.5, "What the rate is then multiplied by.")
+    growth: Annotated[float, msgspec.Meta(ge=1)] = option(1.0, "What it is multiplied by otherwise.")
+    minimum: NonNegative = option(0.0, "The rate's floor.")
+    min_epochs: Steps = option(0, "How many epochs a new rate is kept for, at least.")
+    preset_rates: Tuple[Positive, ...] = option((), "The rates of the first epochs.")
+    divide_by_old: bool = option(False, "Measure change against the old score instead of the new.")
+    relative_to_rate: bool = option(False, "Expect less change as the rate falls below learning_rate.")
+    window: Count = option(5, "How many changes are averaged.")
+    update_interval: Optional[Count] = option(None, "Epochs between decisions. By default the window.")
+    grow_threshold: Optional[float] = option(None, "Grow only below this change. By default the threshold.")
+
+    def next_rate(self, base: float, rates: Sequence[float], scores: Sequence[float]) -> float:
+        """Return the rate for the epoch after those with these rates and scores."""
+        if len(rates) < len(self.preset_rates):
+            return self.preset_rates[len(rates)]
+        if not rates:
+            return base
+        if self.min_epochs > 1 and list(rates[-self.min_epochs :]) != [rates[-1]] * self.min_epochs:
+            return rates[-1]
+        return max(self.minimum, rates[-1] * self._factor(base, rates, scores))
+
+    def _factor(self, base: float, rates: Sequence[float], scores: Sequence[float]) -> float:
+        done, several = len(scores), self.mode == "multi_epoch"
+        if self.mode == "constant" or done < 2 or (several and done % (self.update_interval or self.window)):
+            return 1.0
+        epochs = range(1, done)[-self.window if several else -1 :]
+        change = sum(self._change(scores[i - 1], scores[i], rates[i] / base) for i in epochs) / len(epochs)
+        if change > self.threshold:
+            return self.decay
+        grows = not several or change < (self.threshold if self.grow_threshold is None else self.grow_threshold)
+        return self.growth if grows else 1.0
+
+    def _change(self, old: float, new: float, share_of_base: float) -> float:
+        if self.mode == "absolute" or new == old:
+            return new - old
+        scale = abs(old if self.divide_by_old else new) * (share_of_base if self.relative_to_rate else 1.0)
+        return (new - old) / scale if scale else math.copysign(math.inf, new - old)
+
+
+def parse(key: str, given: Mapping[str, Any]) -> Rule:
+    rule = schema.parse_record(Rule, key, given)
+    for name, value in rule.to_config().items():
+        if name not in _USED_BY[rule.mode]:
+            schema.refuse(f"{key}.{name}", value, f"the mode {rule.mode!r} does not use it. Remove it.")
+    return rule
+
+
+class Newbob(tf.Module):
+    """Keeps a learning rate in a variable, so that changing it compiles nothing again.
+
+        newbob = Newbob(0.01, mode="relative", decay=0.7)
+        optimizer_function = ipu_optim.nadam(newbob.learning_rate)
+        newbob.update(validation_loss)  # After each epoch.
+
+    The rates equal RETURNN's. The history is in a variable too, so `tf.train.Checkpoint(newbob=newbob)` and
+    `tf.compat.v1.train.Saver` both save it. In graph mode, the methods need a session, or a default one.
+
+    Args:
+        learning_rate: The rate at the start.
+        **options: `mode` (relative, absolute, multi_epoch or constant), `threshold`, `decay`, `growth`, `minimum`,
+            `min_epochs`, `preset_rates`, `divide_by_old`, `relative_to_rate`, `window`, `update_interval`
+            and `grow_threshold`.
+    """
+
+    def __init__(self, learning_rate: float, **options: Any) -> None:
+        super().__init__(name="newbob")
+        self._base = schema.convert("learning_rate", learning_rate, Positive)
+        self._rule = parse("newbob", options)
+        first = self._rule.next_rate(self._base, [], [])
+        self.learning_rate = tf.Variable(first, False, name="newbob/learning_rate", dtype=tf.float32)
+        # A device holds no strings, so this one stays on the host whatever strategy is in scope.
+        with _compat.sole_variable_creator(lambda create, **kwargs: create(**kwargs)), tf.device("/device:CPU:0"):
+            self.state = tf.Variable(json.dumps({"rates": [first], "scores": []}), False, name="newbob/state")
+
+    def update(self, score: float, session: tf.compat.v1.Session | None = None) -> float:
+        """Take the validation score of the epoch that has ended, where lower is better. Returns the new rate."""
+        score = float(score)
+        if not math.isfinite(score):
+            raise ValueError(f"The validation score is {score}. Newbob needs a finite one; the rate is unchanged.")
+        state = self._read(session)
+        state["scores"].append(score)
+        rate = self._rule.next_rate(self._base, state["rates"], state["scores"])
+        state["rates"].append(rate)
+        _compat.load_values([self.learning_rate, self.state], [rate, json.dumps(state)], session)
+        return rate
+
+    def history(self, session: tf.compat.v1.Session | None = None) -> list[dict[str, Any]]:
+        """Return each epoch's number, `learning_rate` and `score`. The one under way has no score yet."""
+        state = self._read(session)
+        pairs = zip(state["rates"], [*state["scores"], None])
+        return [{"epoch": i, "learning_rate": rate, "score": score} for i, (rate, score) in enumerate(pairs, 1)]
+
+    def _read(self, session: tf.compat.v1.Session | None) -> dict[str, list[float]]:
+        (text,) = _compat.read_values([self.state], session)
+        return json.loads(text)

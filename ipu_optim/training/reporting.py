@@ -1,0 +1,123 @@
+"""Telling of a run: on the terminal, in a JSON Lines log, and to TensorBoard."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+import socket
+import time
+from pathlib import Path
+from typing import Any, Iterator, Mapping
+
+import tensorflow as tf
+from rich import progress
+from rich.console import Console
+
+from ipu_optim.training.errors import TrainingError
+from ipu_optim.training.process import replace_text
+
+_SHORT = {"learning_rate": "rate", "loss_scale": "scale"}
+_LOGGED_ONLY = ("applied_steps", "skipped_steps", "consecutive_skipped_steps", "gradient_norm", "epoch")
+
+
+class Display:
+    """A progress bar on a terminal. Elsewhere, a line for each summary."""
+
+    def __init__(self, quiet: bool) -> None:
+        self._console = Console(quiet=quiet, highlight=False, markup=False, emoji=False)
+        self._bar: progress.Progress | None = None
+
+    @property
+    def is_live(self) -> bool:
+        return self._bar is not None
+
+    def say(self, text: str) -> None:
+        self._console.print(text, soft_wrap=True)
+
+    @contextlib.contextmanager
+    def running(self, step: int, total: int) -> Iterator[None]:
+        if not self._console.is_terminal or self._console.quiet:
+            yield
+            return
+        columns = progress.MofNCompleteColumn(), progress.BarColumn(None), progress.TimeRemainingColumn()
+        text = progress.TextColumn("{task.description}", markup=False)
+        with progress.Progress(*columns, text, console=self._console, refresh_per_second=4) as self._bar:
+            self._task = self._bar.add_task("starting", total=total, completed=step)
+            yield
+
+    def advance(self, step: int, values: Mapping[str, float]) -> None:
+        if self._bar:
+            brief = {key: values[key] for key in ("loss", *_SHORT, "examples_per_second")}
+            self._bar.update(self._task, completed=step, description=_describe(brief))
+
+    def summary(self, kind: str, step: int, values: Mapping[str, float]) -> None:
+        if kind != "train" or not self._bar:
+            self.say(f"step {step}  {'' if kind == 'train' else kind + '  '}{_describe(values)}")
+
+
+def _describe(values: Mapping[str, float]) -> str:
+    parts = [
+        f"{value:,.0f} examples/s" if key == "examples_per_second" else f"{_SHORT.get(key, key)} {value:.5g}"
+        for key, value in values.items()
+        if key not in _LOGGED_ONLY
+    ]
+    return "  ".join([*parts, *([f"skipped {values['skipped_steps']}"] if values.get("skipped_steps") else [])])
+
+
+class Logs:
+    """Both logs forget what came after `step`, which a resumed run does again."""
+
+    def __init__(self, run_dir: Path, step: int) -> None:
+        self._path = run_dir / "log.jsonl"
+        if self._path.exists():
+            _cut_after(self._path, step)
+        (run_dir / "events").mkdir(exist_ok=True)
+        name = f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}.{os.getpid()}"
+        self._events = tf.io.TFRecordWriter(str(run_dir / "events" / name))
+        self._event(file_version="brain.Event:2")
+        self._event(step=step + 1, session_log=tf.compat.v1.SessionLog(status=tf.compat.v1.SessionLog.START))
+
+    def write(self, kind: str, step: int, values: Mapping[str, float]) -> None:
+        finite = {key: value if math.isfinite(value) else None for key, value in values.items()}  # JSON has no NaN.
+        line = json.dumps({"step": step, "kind": kind, "time": round(time.time(), 3), **finite})
+        with self._writing(), self._path.open("a", encoding="utf-8") as file:
+            file.write(line + "\n")
+        summary = tf.compat.v1.Summary()
+        for key, value in values.items():
+            summary.value.add(tag=f"{kind}/{key}", simple_value=value)
+        self._event(step=step, summary=summary)
+
+    def close(self) -> None:
+        with contextlib.suppress(tf.errors.OpError):  # Each write was flushed, and has told of any failure.
+            self._events.close()
+
+    def _event(self, **fields: Any) -> None:
+        with self._writing():
+            self._events.write(tf.compat.v1.Event(wall_time=time.time(), **fields).SerializeToString())
+            self._events.flush()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, tf.errors.OpError) as error:
+            fix = "If the disk is full, free some space and run the same command again."
+            raise TrainingError(f"The logs in {self._path.parent} could not be written: {error}. {fix}") from error
+
+
+def write_history(run_dir: Path, history: list[dict[str, Any]]) -> None:
+    replace_text(run_dir / "newbob.json", "[\n" + ",\n".join(map(json.dumps, history)) + "\n]\n")
+
+
+def _cut_after(path: Path, step: int) -> None:
+    """Drop the entries after `step`, and any that a kill has left half written."""
+    with path.open("r+b") as file:
+        end = position = 0
+        for line in file:
+            position += len(line)
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                if line.endswith(b"\n") and json.loads(line)["step"] <= step:
+                    end = position
+        file.truncate(end)

@@ -1,0 +1,87 @@
+"""A run's variables, under the names that checkpoints store them by.
+
+weights/<variable>        the model
+slots/<variable>/<slot>   the optimizer's state for that variable
+optimizer/<name>          its counters, its loss scale, and scalars such as beta1_power
+newbob/<name>             the rate, and the history behind it
+"""
+
+from __future__ import annotations
+
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from ipu_optim.factory import OptimizerFunction
+from ipu_optim.training.checkpoints import Checkpoint
+from ipu_optim.training.errors import TrainingError
+from ipu_optim.training.newbob import Newbob
+
+WEIGHTS, SLOTS, SCALARS = "weights/", "slots/", "optimizer/"
+_STREAK = f"{SCALARS}finite_streak"
+_OPTIONAL = (_STREAK, f"{SCALARS}gradient_norm", f"{SCALARS}consecutive_skipped_steps", "newbob/")
+"""These come and go with options that may change between two parts of a run, such as clipping."""
+_LISTED = 12
+
+
+class State:
+    def __init__(self, weights: Mapping[str, tf.Variable], function: OptimizerFunction, newbob: Newbob | None) -> None:
+        self.optimizer = function.to_config()["optimizer"]
+        self.variables = {WEIGHTS + name: weight for name, weight in weights.items()}
+        self._trained = [key for key, weight in self.variables.items() if weight.trainable and weight.dtype.is_floating]
+        for name, weight in weights.items():
+            for slot in function.get_slot_names():
+                if function.get_slot(weight, slot) is not None:
+                    self.variables[f"{SLOTS}{name}/{slot}"] = function.get_slot(weight, slot)
+                    self._trained.append(f"{SLOTS}{name}/{slot}")
+        self.variables.update({SCALARS + name: scalar for name, scalar in function._scalars.items()})
+        if newbob:
+            self.variables.update({"newbob/learning_rate": newbob.learning_rate, "newbob/state": newbob.state})
+
+    def numbers(self) -> list[tf.Variable]:
+        """Return what all workers must have in common. Newbob's history is the chief's affair."""
+        return [variable for variable in self.variables.values() if variable.dtype != tf.string]
+
+    def first_nonfinite(self) -> str | None:
+        """Name a trained weight, or a piece of its optimizer state, that holds a NaN or an infinity."""
+        for key in self._trained:
+            if not np.isfinite(self.variables[key].numpy().astype(np.float32, copy=False)).all():
+                return key
+        return None
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Load all of a checkpoint, or, if it does not fit, nothing."""
+        stored, problems = dict(checkpoint.tensors), []
+        keys = [key for key in {**self.variables, **stored} if not key.startswith(_OPTIONAL)]
+        if checkpoint.record.optimizer != self.optimizer:
+            problems.append(f"the optimizer was {checkpoint.record.optimizer}, and is now {self.optimizer}")
+            keys = [key for key in keys if key.startswith(WEIGHTS)]
+        found = {key: misfit(key, stored.get(key), self.variables.get(key)) for key in keys}
+        broken = tuple(f"{SLOTS}{key[len(WEIGHTS) :]}/" for key in keys if found[key] and key.startswith(WEIGHTS))
+        problems += [problem for key, problem in found.items() if problem and not key.startswith(broken)]
+        if problems:
+            fix = (
+                "Undo the change, or use a new run folder, where trainer.initial_checkpoint can take over the weights."
+            )
+            raise does_not_fit(checkpoint.path, problems, fix)
+        if _STREAK in self.variables and _STREAK not in stored:  # A scale that is newly dynamic starts as configured.
+            del stored[f"{SCALARS}loss_scale"]
+        for key in stored.keys() & self.variables.keys():
+            self.variables[key].assign(stored[key])
+
+
+def misfit(name: str, stored: np.ndarray | None, variable: tf.Variable | None) -> str | None:
+    """Say how a stored value differs from the variable that should take it, if it does."""
+    if variable is None:
+        return f"{name} is only in the checkpoint"
+    if stored is None:
+        return f"{name} is not in the checkpoint"
+    was, now = (f"{tf.as_dtype(x.dtype).base_dtype.name} {list(x.shape)}" for x in (stored, variable))
+    return f"{name} was {was}, and is now {now}" if was != now else None
+
+
+def does_not_fit(path: Any, problems: Sequence[str], fix: str) -> TrainingError:
+    more = [f"and {len(problems) - _LISTED} more"] if len(problems) > _LISTED else []
+    lines = "".join(f"  {problem}\n" for problem in [*problems[:_LISTED], *more])
+    return TrainingError(f"The checkpoint {path} does not fit:\n{lines}{fix}")

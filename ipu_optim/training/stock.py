@@ -1,0 +1,193 @@
+"""Starting from another program's checkpoint, with the moments of its momentum or Adam optimizer."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Iterable, Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from ipu_optim import _compat
+from ipu_optim._compat.checkpoints import checkpointed_objects
+from ipu_optim.factory import OptimizerFunction
+from ipu_optim.step.variables import unwrap
+from ipu_optim.training import checkpoints, state
+from ipu_optim.training.errors import TrainingError
+from ipu_optim.training.model import named
+
+_SAVER_SLOTS = {"Momentum": "momentum", "Adam": "m", "Adam_1": "v"}
+_KERAS_LISTS = {"momentums": "momentum", "_momentums": "m", "_velocities": "v", "_velocity_hats": "vhat"}
+_KERAS_SCALARS = {"_iterations": "iter", "iterations": "iter", "_learning_rate": "learning_rate"}
+_FILLED_FROM_THE_WEIGHT = {"master", "average"}
+
+
+@dataclass
+class _Layout:
+    """Where a checkpoint keeps what: all values are keys of its tensors."""
+
+    weights: dict[str, str] = field(default_factory=dict)
+    slots: dict[str, dict[str, str]] = field(default_factory=dict)
+    """By the weight's key, and then by the slot's name."""
+    scalars: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def by_keras(self) -> bool:
+        return "iter" in self.scalars
+
+
+def warm_start(
+    checkpoint: str | os.PathLike[str],
+    variables: Iterable[Any] | Mapping[str, Any],
+    optimizer_function: OptimizerFunction | None = None,
+    session: tf.compat.v1.Session | None = None,
+) -> None:
+    """Load weights, and their optimizer's moments, from a checkpoint that another program wrote.
+
+    It may come from `Saver`, `tf.train.Checkpoint` or the trainer, with the momentum or Adam of TensorFlow 1,
+    Keras 2 or Keras 3. The next update is the one that optimizer would have made. Schedules start at step 0,
+    unless `first_step` says otherwise. In graph mode, call this after initializing the variables.
+
+    Args:
+        checkpoint: A checkpoint's prefix, or a folder of checkpoints or a run folder for its newest.
+        variables: They are found by their own names. A mapping gives other names, or paths such as `model/w`.
+        optimizer_function: Takes the moments, if the checkpoint has any. Leave it out for the weights alone.
+        session: Needed in graph mode, unless there is a default one.
+
+    Raises:
+        TrainingError: If the checkpoint does not fit. Nothing is loaded then.
+    """
+    given = variables if isinstance(variables, Mapping) else named([unwrap(variable) for variable in variables])
+    weights = {name: unwrap(variable) for name, variable in given.items()}
+    prefix = _prefix(Path(checkpoint))
+    try:
+        with checkpoints.opened(prefix) as reader:
+            layout = _layout(reader)
+            keys = {name: layout.weights.get(name, "") for name in weights}
+            loads = [(name, weights[name], _get(reader, key)) for name, key in keys.items()]
+            _check(prefix, loads, f"Its variables are: {', '.join(sorted(layout.weights)[:40])}.")
+            if optimizer_function and any(key in layout.slots for key in keys.values()):
+                loads += _moments(reader, layout, optimizer_function, weights, prefix)
+    except checkpoints.DAMAGE as error:
+        if isinstance(error, TrainingError):
+            raise
+        raise TrainingError(f"The checkpoint {prefix} cannot be read: {error}") from error
+    _compat.load_values([variable for _, variable, _ in loads], [value for _, _, value in loads], session)
+
+
+def _moments(
+    reader: Any, layout: _Layout, function: OptimizerFunction, weights: Mapping[str, tf.Variable], prefix: Path
+) -> list[Any]:
+    stored = {name: layout.slots.get(layout.weights[name], {}) for name in weights}
+    if tf.executing_eagerly() and not function.get_slot_names():
+        function._create_state([weights[name] for name in weights if stored[name]], accumulators=False)
+    options, loads = function._algorithm.values, []
+    ours = set(function.get_slot_names()) - _FILLED_FROM_THE_WEIGHT
+    theirs = {slot for slots in stored.values() for slot in slots} - _FILLED_FROM_THE_WEIGHT
+    fix = "Choose the optimizer that wrote it, or take the weights alone (in a config, trainer.keep_moments: false)."
+    if not theirs <= ours or not ours - {"vhat"} <= theirs:
+        kept, needed = (", ".join(sorted(slots)) or "nothing" for slots in (theirs, ours))
+        raise state.does_not_fit(prefix, [f"it keeps {kept} for each weight, and this optimizer {needed}"], fix)
+
+    factor = 1.0
+    if "momentum" in theirs and layout.by_keras:  # Keras accumulates -rate * gradient.
+        rate = 1.0 if options.get("rate_in_momentum") else _get(reader, layout.scalars.get("learning_rate", ""))
+        if not rate:
+            problem = "its momentum includes a learning rate that it does not store"
+            raise state.does_not_fit(prefix, [problem], "Set rate_in_momentum, as Keras has it.")
+        factor = -1 / float(rate)
+    for name, weight in weights.items():
+        for slot in theirs.intersection(stored[name]):
+            variable = function.get_slot(weight, slot)
+            if variable is not None:
+                value = reader.get_tensor(stored[name][slot]).astype(np.float32) * np.float32(factor)
+                root = slot in ("v", "vhat") and variable.dtype == tf.float16  # That is how float16 stores squares.
+                if root and not stored[name][slot].startswith(state.SLOTS):
+                    value = np.sqrt(value)
+                loads.append((f"{name}/{slot}", variable, np.asarray(value, variable.dtype.as_numpy_dtype)))
+
+    for name, variable in function._scalars.items():
+        if name in ("beta1_power", "beta2_power") and layout.by_keras:
+            updates = int(reader.get_tensor(layout.scalars["iter"]))
+            loads.append((name, variable, np.asarray(options[name[:5]] ** (updates + 1), np.float32)))
+        elif not variable.name.startswith("ipu_optim/"):  # The algorithm's own scalars, not the step's counters.
+            loads.append((name, variable, _get(reader, layout.scalars.get(name, ""))))
+    _check(prefix, loads, fix)
+    return loads
+
+
+def _get(reader: Any, key: str) -> np.ndarray | None:
+    return np.asarray(reader.get_tensor(key)) if key else None
+
+
+def _check(prefix: Path, loads: Sequence[Any], fix: str) -> None:
+    problems = list(filter(None, (state.misfit(name, value, variable) for name, variable, value in loads)))
+    if problems:
+        raise state.does_not_fit(prefix, problems, fix)
+
+
+def _prefix(path: Path) -> Path:
+    if path.is_dir():
+        if (path / f"{checkpoints.PREFIX}.index").exists():
+            return path / checkpoints.PREFIX
+        newest = checkpoints.Checkpoints(path).newest()
+        found = newest.path / checkpoints.PREFIX if newest else tf.train.latest_checkpoint(str(path))
+        if found:
+            return Path(found)
+    elif Path(f"{path}.index").exists():
+        return path
+    raise TrainingError(f"There is no checkpoint at {path}. Give a folder of them, or a prefix without '.index'.")
+
+
+def _layout(reader: Any) -> _Layout:
+    keys, nodes = set(reader.get_variable_to_shape_map()), checkpointed_objects(reader)
+    if nodes:
+        return _object_layout(nodes)
+    layout = _Layout()
+    by_trainer = checkpoints.VERSION_KEY in keys
+    for key in keys:
+        owner, _, last = key.rpartition("/")
+        if by_trainer and key.startswith(state.SLOTS):
+            layout.slots.setdefault(state.WEIGHTS + owner[len(state.SLOTS) :], {})[last] = key
+        elif by_trainer:
+            kind, _, name = key.partition("/")
+            {state.WEIGHTS: layout.weights, state.SCALARS: layout.scalars}.get(f"{kind}/", {})[name] = key
+        elif last in _SAVER_SLOTS and any(owner.endswith(f"/{k}") or owner == k for k in keys):
+            # A slot that was created inside a variable scope has that scope in front of its weight's name.
+            weight = max((k for k in keys if owner == k or owner.endswith(f"/{k}")), key=len)
+            layout.slots.setdefault(weight, {})[_SAVER_SLOTS[last]] = key
+        else:
+            layout.weights[key] = key
+            if last.endswith("_power"):
+                layout.scalars[last] = key
+    return layout
+
+
+def _object_layout(nodes: Sequence[Any]) -> _Layout:
+    layout = _Layout()
+    values = {i: a for i, node in enumerate(nodes) for a in node.attributes if a.name == "VARIABLE_VALUE"}
+    keys = {i: value.checkpoint_key for i, value in values.items()}
+    names = [value.full_name for value in values.values()]
+    for value in values.values():
+        layout.weights[value.checkpoint_key.split("/.ATTRIBUTES/")[0]] = value.checkpoint_key
+    layout.weights.update({v.full_name: v.checkpoint_key for v in values.values() if names.count(v.full_name) == 1})
+
+    def items(node: int) -> dict[str, int]:
+        return {child.local_name: child.node_id for child in nodes[node].children}
+
+    for number, node in enumerate(nodes):
+        children = items(number)
+        slots = [(s.original_variable_node_id, s.slot_name, s.slot_variable_node_id) for s in node.slot_variables]
+        if "_trainable_variables" in children:  # Newer Keras optimizers keep lists that run beside their weights.
+            weights = items(children["_trainable_variables"])
+            for attribute in _KERAS_LISTS.keys() & children.keys():
+                listed = items(children[attribute])
+                slots += [(weights[i], _KERAS_LISTS[attribute], listed[i]) for i in listed.keys() & weights.keys()]
+        for weight, name, slot in slots:
+            if weight in keys and slot in keys:
+                layout.slots.setdefault(keys[weight], {})[name] = keys[slot]
+        if slots:
+            layout.scalars.update({_KERAS_SCALARS.get(n, n): keys[i] for n, i in children.items() if i in keys})
+    return layout

@@ -1,0 +1,250 @@
+"""Searching a config's options with Optuna."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import sys
+import warnings
+from pathlib import Path
+from typing import Any, Iterable, Iterator, Mapping, NamedTuple
+
+import yaml
+
+from ipu_optim import schema
+from ipu_optim.errors import ConfigError
+from ipu_optim.training import search, task
+from ipu_optim.training import settings as configs
+from ipu_optim.training import trial as trials
+from ipu_optim.training.errors import Interrupted, TrainingError
+from ipu_optim.training.process import StopRequest, locked, replace_text
+from ipu_optim.training.reporting import Display
+
+try:
+    import optuna
+    import sqlalchemy.exc
+    from optuna.trial import TrialState
+except ImportError as error:
+    raise TrainingError("Tuning needs Optuna. Install it with: pip install 'ipu-optim[tune]'") from error
+
+_POPULATION = 8
+
+
+class Best(NamedTuple):
+    """The best trial of a study."""
+
+    score: float
+    values: Mapping[str, Any]
+    """What it took from the search space."""
+    config: Mapping[str, Any]
+    run_dir: Path
+    """Its checkpoints and logs, on the machine that ran it."""
+
+
+def tune(
+    config: configs.Source,
+    *,
+    run_dir: str | os.PathLike[str],
+    settings: Iterable[str] = (),
+    quiet: bool = False,
+) -> Best:
+    """Run trials until the study has as many as `tune.trials`, and write `best.yaml`. `ipu-optim tune` calls this.
+
+    Each trial has a process of its own, so a script must call this under `if __name__ == "__main__":`.
+
+    Args:
+        config: A file or a mapping, as for `train`, with a section `tune`.
+        run_dir: The folder for the trials, and for the study unless `tune.storage` names a database.
+        settings: Changes to the config, such as `"tune.trials=50"`.
+        quiet: Print nothing.
+
+    Raises:
+        TrainingError: If no trial has succeeded.
+        Interrupted: After Ctrl-C or SIGTERM. The next call goes on with the trial that was under way.
+    """
+    loaded = configs.load(config, settings)
+    with _without_optuna_chatter(), contextlib.ExitStack() as stack:
+        with configs.blaming(config):
+            study = _Study(loaded, Path(run_dir).absolute(), Display(quiet), stack)
+        request = stack.enter_context(StopRequest())
+        study.recover()
+        while not request.signal and study.wants_more():
+            study.run_trial(request)
+            study.write_best()
+        best = study.write_best()
+        if request.signal:
+            raise Interrupted("The study is saved. Run the same command to go on.", request.signal)
+        return study.conclude(best)
+
+
+class _Study:
+    """Each trial has the attributes `values`, `folder` and `setup`, a digest of the config around its values.
+
+    One that fails also has `error`. Optuna knows no cancelled state, so a cancelled one has failed with no error.
+    """
+
+    def __init__(self, config: Mapping[str, Any], folder: Path, display: Display, stack: contextlib.ExitStack) -> None:
+        self._config, self._folder, self._display = config, folder, display
+        self._options = options = search.tune_options(config)
+        self._trainer = configs.trainer_options(config)
+        folder.mkdir(parents=True, exist_ok=True)
+        self._study = _open(options, folder, self._trainer.maximize, stack)
+
+        fixed = configs.flattened(search.with_values(config, dict.fromkeys(options.space, "searched")))
+        fixed.update({key: str(each.choices) for key, each in options.space.items() if each.choices})
+        self._setup = hashlib.sha256(json.dumps(fixed, sort_keys=True).encode()).hexdigest()[:16]
+        changes = configs.differences(self._study.user_attrs.get("config", fixed), fixed)
+        if changes and self._trials(TrialState.COMPLETE, TrialState.PRUNED):
+            problem = f"its scores came from another config: {changes}. Undo that, or use a new folder or name."
+            schema.refuse("tune.study", options.study, problem)
+        if self._study.direction.name != ("MAXIMIZE" if self._trainer.maximize else "MINIMIZE"):
+            schema.refuse("trainer.maximize", self._trainer.maximize, "the study has the other direction. Start anew.")
+        self._study.set_user_attr("config", fixed)
+
+    def recover(self) -> None:
+        """Queue again the trials whose process was killed. A living one holds the lock on its folder's claim."""
+        for trial in self._trials(TrialState.RUNNING):
+            claim = self._claim(trial.number)
+            if claim.exists():
+                with contextlib.suppress(TrainingError), locked(claim):
+                    if any(each.number == trial.number for each in self._trials(TrialState.RUNNING)):
+                        self._cancel(trial)
+
+    def wants_more(self) -> bool:
+        return len(self._counted()) < self._options.trials
+
+    def run_trial(self, request: StopRequest) -> None:
+        trial = self._study.ask()
+        with locked(self._claim(trial.number)):
+            # Seeded by the trial's number, so that neither a restart nor a second machine repeats earlier draws.
+            self._study.sampler = _sampler(self._options, trial.number)
+            trial.set_user_attr("setup", self._setup)
+            values = self._options.sample(trial)
+            twin = next((t for t in self._counted() if t.state.is_finished() and t.params == trial.params), None)
+            folder = (twin or trial).user_attrs.get("folder", f"trials/{self._options.study}-{trial.number:04d}")
+            trial.set_user_attr("values", values)
+            trial.set_user_attr("folder", folder)
+            if twin:
+                if twin.state == TrialState.FAIL:
+                    trial.set_user_attr("error", twin.user_attrs["error"])
+                self._study.tell(trial, twin.value if twin.state == TrialState.COMPLETE else None, twin.state)
+                result = f"the same as trial {twin.number}"
+            else:
+                result = self._train(trial, values, self._folder / folder, request)
+        described = "  ".join(f"{key} {f'{v:.4g}' if isinstance(v, float) else v}" for key, v in values.items())
+        self._display.say(f"trial {trial.number}  {described}: {result}")
+
+    def write_best(self) -> Best | None:
+        complete = self._trials(TrialState.COMPLETE)
+        if not complete:
+            return None
+        trial = (max if self._trainer.maximize else min)(complete, key=lambda each: each.value)
+        values = trial.user_attrs["values"]
+        config = search.with_values(self._config, values)
+        plain = schema.plain({**config, "task": {**config["task"], "name": _importable(config["task"]["name"])}})
+        heading = f"# Trial {trial.number}: {self._trainer.score} {trial.value:.6g}\n"
+        text = yaml.safe_dump(json.loads(json.dumps(plain, default=str)), sort_keys=False)
+        replace_text(self._folder / "best.yaml", heading + text)
+        return Best(trial.value, values, config, self._folder / trial.user_attrs["folder"])
+
+    def conclude(self, best: Best | None) -> Best:
+        if best is None:
+            errors = [t.user_attrs["error"] for t in self._counted() if "error" in t.user_attrs]
+            reason = f"The last one failed with: {errors[-1]}" if errors else "All were pruned, or still run."
+            raise TrainingError(f"No trial has succeeded. {reason}")
+        self._display.say(f"The best {self._trainer.score} is {best.score:.5g}: see {self._folder / 'best.yaml'}")
+        return best
+
+    def _train(self, trial: Any, values: Mapping[str, Any], folder: Path, request: StopRequest) -> str:
+        pruned_at: list[int] = []
+
+        def report(step: int, score: float) -> bool:
+            trial.report(score, step)
+            pruned_at.extend([step] if trial.should_prune() else [])
+            return bool(pruned_at)
+
+        folder.mkdir(parents=True, exist_ok=True)
+        score, error = trials.run(search.with_values(self._config, values), folder, report, request)
+        if error:
+            trial.set_user_attr("error", error[:1000])
+            self._study.tell(trial, state=TrialState.FAIL)
+            return f"failed. {error}"
+        if score is None:
+            self._cancel(trial)
+            return "cancelled"
+        if pruned_at:
+            self._study.tell(trial, state=TrialState.PRUNED)
+            return f"pruned at step {pruned_at[0]}"
+        self._study.tell(trial, score)
+        return f"{self._trainer.score} {score:.5g}"
+
+    def _cancel(self, trial: Any) -> None:
+        attributes = trial.user_attrs
+        if "folder" in attributes and attributes["setup"] == self._setup:  # It will resume from its checkpoint.
+            self._study.enqueue_trial(trial.params, {"folder": attributes["folder"]})
+        self._study.tell(trial.number, state=TrialState.FAIL)
+
+    def _counted(self) -> list[Any]:
+        """Return the trials that use up `tune.trials`. Failures of a config that was since corrected do not."""
+        started = self._trials(TrialState.RUNNING, TrialState.COMPLETE, TrialState.PRUNED, TrialState.FAIL)
+        own = [trial for trial in started if trial.user_attrs.get("setup") == self._setup]
+        return [trial for trial in own if trial.state != TrialState.FAIL or "error" in trial.user_attrs]
+
+    def _trials(self, *states: TrialState) -> list[Any]:
+        return self._study.get_trials(deepcopy=False, states=states)
+
+    def _claim(self, number: int) -> Path:
+        return self._folder / ".claims" / f"{self._options.study}-{number}"
+
+
+def _open(options: search.TuneOptions, folder: Path, maximize: bool, stack: contextlib.ExitStack) -> Any:
+    url = options.storage or f"sqlite:///{folder / 'study.db'}"
+    pruner = {
+        "median": optuna.pruners.MedianPruner,
+        "halving": optuna.pruners.SuccessiveHalvingPruner,
+        "none": optuna.pruners.NopPruner,
+    }[options.pruner]()
+    for attempts_left in range(2, -1, -1):  # Processes that start together race to create the tables.
+        try:
+            storage = optuna.storages.RDBStorage(url)
+            break
+        except (ImportError, sqlalchemy.exc.SQLAlchemyError) as error:
+            if not attempts_left:  # The URL may hold a password, so it stays out of the message.
+                cause = str(error.__cause__ or error).splitlines()[0].replace(url, "the URL")
+                fix = "Check tune.storage, and that the database's driver is installed."
+                raise ConfigError(f"The study's database cannot be opened: {cause}. {fix}") from None
+    stack.callback(storage.engine.dispose)
+    direction = "maximize" if maximize else "minimize"
+    return optuna.create_study(
+        storage=storage, pruner=pruner, study_name=options.study, direction=direction, load_if_exists=True
+    )
+
+
+def _sampler(options: search.TuneOptions, number: int) -> Any:
+    seed = (options.seed * 1_000_003 + number) % 2**32
+    if options.sampler == "evolutionary":
+        return optuna.samplers.NSGAIISampler(population_size=options.population or _POPULATION, seed=seed)
+    return (optuna.samplers.TPESampler if options.sampler == "tpe" else optuna.samplers.RandomSampler)(seed=seed)
+
+
+def _importable(name: Any) -> str:
+    """Name a task that was given as a function, so that a file can hold it."""
+    if not callable(name):
+        return str(name)
+    module = sys.modules[name.__module__]
+    source = getattr(module, "__file__", module.__name__) if module.__name__ == "__main__" else module.__name__
+    return str(task.anchor(f"{source}:{getattr(name, '__name__', 'task')}", [Path.cwd()]))
+
+
+@contextlib.contextmanager
+def _without_optuna_chatter() -> Iterator[None]:
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
+            yield
+    finally:
+        optuna.logging.set_verbosity(verbosity)
