@@ -7,7 +7,7 @@ from typing import Any, Callable, Iterable
 import tensorflow as tf
 
 from ipu_optim._compat import unannotated
-from ipu_optim.backend import as_gradient
+from ipu_optim.backend import as_gradient, enclosing_accumulation
 from ipu_optim.replicas import parameter_servers
 from ipu_optim.step import intake, variables
 from ipu_optim.step.step import Step, Supplied
@@ -39,8 +39,7 @@ class StepOptimizer(tf.compat.v1.train.Optimizer):
             weights = _some(variables.select(var_list, variables.trainable))
             pairs = super().compute_gradients(self.scale_loss(loss), weights, *args, **kwargs)
         if step.options.weighted:
-            weight = tf.reshape(tf.cast(self._supplied["weight"], tf.float32), [])
-            pairs.append((as_gradient(weight), step.weight_total))
+            pairs.append(self._weight_pair(step))
         if parameter_servers.synchronous_replicas():
             if self._in_pipeline or tf.inside_function():
                 raise ValueError(
@@ -57,7 +56,19 @@ class StepOptimizer(tf.compat.v1.train.Optimizer):
     ) -> tf.Operation:
         with tf.compat.v1.name_scope(name, self.get_name()):
             step = self._step()
+            summed = self._in_pipeline or enclosing_accumulation() or parameter_servers.synchronous_replicas()
+            if step.options.weighted and not summed:  # A tape has no such pair, and a wrapper may have unscaled it.
+                others = [pair for pair in grads_and_vars if pair[1] is not step.weight_total]
+                grads_and_vars = [*others, self._weight_pair(step)]
+            if step.changes_loss and not step.has_seen_loss:
+                raise ValueError(
+                    "These gradients are of the plain loss, but the step expects them scaled or weighted. Use "
+                    "minimize or compute_gradients, or differentiate optimizer.scale_loss(loss)."
+                )
             return intake.apply_gradients(step, grads_and_vars, self._supplied, global_step, self._in_pipeline)
+
+    def _weight_pair(self, step: Step) -> tuple[tf.Tensor, tf.Variable]:
+        return as_gradient(tf.reshape(tf.cast(self._supplied["weight"], tf.float32), [])), step.weight_total
 
     def get_slot_names(self) -> list[str]:
         return []  # The store has them, and a checkpoint must meet each only once.

@@ -35,7 +35,7 @@ def current(weights: Sequence[tf.Variable], applied_steps: tf.Variable) -> Repli
         return strategy.StrategyReplicas(mirrored)
     if joined:
         return ProcessReplicas(joined._sum, joined.count, weights, applied_steps)
-    cluster = None if tf.distribute.has_strategy() else collectives.described_cluster()
+    cluster = collectives.described_cluster()
     if cluster and len(cluster.members) > 1:
         message = "TF_CONFIG names several workers, but this one trains alone. Call ipu_optim.connect() first."
         warnings.warn(message, IpuWarning, stacklevel=2)

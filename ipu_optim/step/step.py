@@ -28,9 +28,12 @@ class Step:
         self.update = Update(algorithm, options, store)
         # Only gradients are accumulated over micro-batches, so the weights' total travels as this one's.
         self.weight_total = store._keep("weight", variables.create("ipu_optim/weight")) if options.weighted else None
+        self.changes_loss = options.weighted or options.loss_scale != 1
+        self.has_seen_loss = False
 
     def scale_loss(self, loss: tf.Tensor, weight: Any = None, scaled: bool = True) -> tf.Tensor:
         """Return what to differentiate for one micro-batch."""
+        self.has_seen_loss = True
         if weight is not None:
             loss = tf.cast(loss, tf.float32) * tf.stop_gradient(tf.cast(weight, tf.float32))
         if scaled and (self.options.dynamic_scale or self.options.loss_scale != 1):
@@ -63,7 +66,8 @@ class Step:
         scale = self.counters.loss_scale() if scaled else 1.0
         if options.weighted:
             *gradients, total = gradients
-            factor, informative = tf.math.divide_no_nan(1.0, scale * total), tf.not_equal(total, 0.0)
+            informative = tf.not_equal(total, 0.0)
+            factor = 1 / (scale * tf.where(informative, total, 1.0))  # An IPU may be set to stop at a division by 0.
         else:
             averaged = options.gradient_accumulation_count if options.reduction == "mean" else None
             factor, informative = 1 / (scale * (averaged or 1)), None
