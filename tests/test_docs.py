@@ -5,6 +5,7 @@ A comment before a block changes that: `<!-- file: NAME -->` writes it to a file
 it out, and `<!-- network -->` runs it where loopback is the only interface.
 """
 
+import inspect
 import os
 import re
 import shutil
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import pytest
 
+import ipu_optim
 from tests.shared import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -65,3 +67,8 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+def test_every_common_option_is_documented():
+    page = (ROOT / "docs" / "options.md").read_text(encoding="utf-8")
+    assert [name for name in inspect.signature(ipu_optim.sgd).parameters if f"`{name}`" not in page] == []

@@ -1,0 +1,35 @@
+# Each target sets up what it needs in a virtual environment. `make test PYTHON=python3.8 VENV=.venv-sdk
+# TENSORFLOW=tensorflow==2.6.3` tests on the versions that Graphcore's SDK is built on.
+PYTHON ?= python3
+VENV ?= .venv
+TENSORFLOW ?=
+BIN := $(VENV)/bin
+
+export TF_CPP_MIN_LOG_LEVEL ?= 2
+
+.PHONY: demo test lint bench stubs
+
+demo: $(VENV)/extra-examples
+	$(BIN)/python examples/digits.py $(ARGS)
+
+test: $(VENV)/extra-test
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 $(ARGS)
+
+lint: $(VENV)/extra-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: $(VENV)/extra-plot
+	$(BIN)/python -m benchmarks $(ARGS)
+
+stubs: $(VENV)/extra-lint
+	$(BIN)/python -m tests.test_stubs
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/extra-%: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install --quiet $(TENSORFLOW) --editable '.[$*]'
+	@touch $@

@@ -1,0 +1,137 @@
+"""Looking factories up, adding one's own, and the options that all of them take."""
+
+import inspect
+import re
+import sys
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import ipu_optim
+from ipu_optim import ConfigError
+from tests.harness import train
+
+v1 = tf.compat.v1
+
+
+@pytest.fixture
+def ftrl(scratch_registry):
+    @ipu_optim.register("ftrl")
+    def ftrl(learning_rate, l1: float = 0.0):
+        """Follow the regularized leader.
+
+        Args:
+            l1: The strength of the L1 penalty.
+        """
+        return v1.train.FtrlOptimizer(learning_rate, l1_regularization_strength=l1)
+
+    return ftrl
+
+
+def test_names_are_found_in_any_case():
+    assert ipu_optim.get("AdamL") is ipu_optim.adaml
+
+
+def test_every_built_in_is_exported():
+    assert {"sgd", "sgdm", "adam", "adaml"} < set(ipu_optim.available())
+    for name in ipu_optim.available():
+        assert getattr(ipu_optim, name) is ipu_optim.get(name)
+        assert name in ipu_optim.__all__
+
+
+def test_an_unknown_name_lists_the_known_ones():
+    with pytest.raises(ValueError, match=r"adagrad, adam, .* Did you mean 'sgdm'"):
+        ipu_optim.get("sgdmm")
+
+
+def test_a_users_optimizer_gets_the_whole_step(ftrl, mode):
+    gradients = np.float32([[3, -4], [1, 2], [0.3, 0.1], [0.1, 0.3]])
+    config = {"optimizer": "FTRL", "learning_rate": 0.5, "l1": "1e-2", "loss_scale": 512, "clip_norm": 1}
+    ours = train(ipu_optim.from_config(config, gradient_accumulation_count=2), [gradients], mode).w
+    weight, stock = tf.Variable([0.0, 0.0]), v1.train.FtrlOptimizer(0.5, l1_regularization_strength=0.01)
+    for mean in gradients.reshape(2, 2, 2).mean(1):
+        stock.apply_gradients([(tf.clip_by_norm(mean, 1), weight)])
+    np.testing.assert_allclose(ours, weight.numpy(), rtol=1e-5)
+
+
+def test_a_users_options_are_checked_and_documented(ftrl):
+    assert "l1: The strength of the L1 penalty." in ftrl.__doc__
+    assert list(inspect.signature(ftrl).parameters)[:2] == ["learning_rate", "l1"]
+    with pytest.raises(ConfigError, match="l1: 'much'"):
+        ftrl(1, l1="much")
+
+
+@pytest.mark.parametrize("name", ipu_optim.available())
+def test_help_shows_every_option(name):
+    factory = ipu_optim.get(name)
+    assert {"learning_rate", "loss_scale", "clip_norm"} < set(inspect.signature(factory).parameters)
+    for option in inspect.signature(factory).parameters:
+        assert re.search(rf"^    {option}: \w", factory.__doc__, re.MULTILINE), option
+
+
+@pytest.mark.parametrize("name", ipu_optim.available())
+def test_a_config_round_trips(name):
+    schedule = {"schedule": "cosine", "initial": 1.6, "decay_steps": 90}
+    function = ipu_optim.get(name)(schedule, warmup_steps=5, loss_scale="dynamic", outputs=(None, "loss"))
+    again = ipu_optim.from_config(function.to_config())
+    assert again == function and hash(again) == hash(function)
+    assert ipu_optim.from_config(function.to_config(), warmup_steps=6) != function
+
+
+@pytest.mark.parametrize("name", ipu_optim.available())
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"loss_scael": 128}, "loss_scael: 128 .* Did you mean 'loss_scale'"),
+        ({"loss_scale": 0}, "loss_scale: 0"),
+        ({"loss_scale": float("nan")}, "loss_scale: nan"),
+        ({"learning_rate": -1}, "learning_rate: -1"),
+        ({"learning_rate": None}, "learning_rate is missing"),
+        ({"gradient_accumulation_count": 2.5}, "gradient_accumulation_count: 2.5"),
+        ({"reduction": "meen"}, "Did you mean 'mean'"),
+        ({"outputs": ("learning_rate", "loss")}, "last stage supplies the rate"),
+        ({"exclude_from_weight_decay": ["("]}, "regular expression"),
+    ],
+)
+def test_bad_options(name, options, message):
+    with pytest.raises(ConfigError, match=message):
+        ipu_optim.get(name)(**{"learning_rate": 1, **options})
+
+
+@pytest.mark.parametrize(
+    ("name", "builder", "error", "message"),
+    [
+        ("Adam", lambda rate: None, ValueError, "already registered"),
+        ("mine", lambda: None, TypeError, "must take the learning rate"),
+        ("mine", lambda rate, **options: None, TypeError, "each option by its name"),
+        ("mine", lambda rate, clip_norm=1.0: None, TypeError, "option of every factory"),
+        ("my own", lambda rate: None, TypeError, "name of letters"),
+    ],
+)
+def test_bad_registrations(name, builder, error, message, scratch_registry):
+    with pytest.raises(error, match=message):
+        ipu_optim.register(name)(builder)
+
+
+def test_a_builder_that_returns_a_keras_optimizer(scratch_registry):
+    factory = ipu_optim.register("keras")(lambda rate: tf.keras.optimizers.SGD(0.1))
+    with pytest.raises(TypeError, match=r"Return a tf\.compat\.v1\.train\.Optimizer"):
+        train(factory(1), [[1]], "graph")
+
+
+def test_other_packages_add_optimizers(tmp_path, monkeypatch, scratch_registry):
+    (tmp_path / "doubling.py").write_text(
+        "import tensorflow as tf\n"
+        "def build(rate, by: float = 2.0): return tf.compat.v1.train.GradientDescentOptimizer(rate * by)\n"
+    )
+    metadata = tmp_path / "doubling-1.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Name: doubling\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text("[ipu_optim.optimizers]\nDoubling = doubling:build\nbroken = gone:x\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert {"doubling", "broken"} < set(ipu_optim.available())
+    assert "doubling" not in sys.modules
+    assert train(ipu_optim.get("doubling")(1, loss_scale=8), [[3]], "graph").w == -6
+    with pytest.raises(ConfigError, match="gone:x, does not load"):
+        ipu_optim.get("broken")
