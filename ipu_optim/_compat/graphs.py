@@ -21,8 +21,21 @@ def enclosing_graphs() -> Iterator[tf.Graph]:
 
 def root_graph() -> tf.Graph | None:
     """Return the graph that owns new variables, or None where they are eager."""
+    _forget_disabled_eager_mode()
     with tf.init_scope():
         return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+
+
+def _forget_disabled_eager_mode() -> None:
+    """TensorFlow 2.6 keeps eager mode as the outermost context after it is disabled, and `init_scope` enters it."""
+    switches = context.context().context_switches.stack
+    disabled = context.default_execution_mode == context.GRAPH_MODE and not context.executing_eagerly()
+    if disabled and switches and switches[0].enter_context_fn is context.eager_mode:
+        switches[0] = switches[0]._replace(enter_context_fn=_enter_global_graph)
+
+
+def _enter_global_graph() -> Any:
+    return ops._default_graph_stack._GetGlobalDefaultGraph().as_default()
 
 
 def is_loop_body(graph: tf.Graph) -> bool:

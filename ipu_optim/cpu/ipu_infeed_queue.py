@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.cpu._engine import arguments, markers
+from ipu_optim.cpu._engine import arguments, host, markers, verdict
 from ipu_optim.errors import IpuWarning
 
 _DRY = (
@@ -39,6 +39,7 @@ class IPUInfeedQueue:
             raise ValueError(f"prefetch_depth is {prefetch_depth}: give 1 to 255.")
         self._ordinal = arguments.feed_ordinal(device_ordinal)
         self._dataset, self._initialized, self.dequeued = dataset, False, False
+        self._refusal = verdict.feed_refusal("infeed", tf.nest.flatten(dataset.element_spec))
         self._in_graph = not (tf.executing_eagerly() or tf.inside_function())
         with tf.device("/device:CPU:0"):
             self._iterator = tf.compat.v1.data.make_initializable_iterator(dataset) if self._in_graph else iter(dataset)
@@ -48,6 +49,8 @@ class IPUInfeedQueue:
     def initializer(self) -> Any:
         """The op that starts the dataset. In eager mode, reading this property starts it."""
         again, self._initialized = self._initialized, True
+        if self._refusal:
+            return host.fail(*self._refusal)
         if not self._in_graph:
             return self._restart(self._dataset) if again or self.dequeued else None
         if again:
@@ -72,6 +75,8 @@ class IPUInfeedQueue:
             warnings.warn(message, IpuWarning, stacklevel=2)
         self.dequeued = True
         markers.declare(feed_ordinal=self._ordinal)
+        if self._refusal:
+            markers.declare(refusal=self._refusal)
         # Not an OutOfRangeError: training loops take that for the end of an epoch, and no IPU raises it.
         element = _compat.next_as_optional(self._iterator)
         with tf.control_dependencies([tf.raw_ops.Assert(condition=element.has_value(), data=[_DRY])]):

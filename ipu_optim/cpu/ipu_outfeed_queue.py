@@ -9,7 +9,7 @@ from typing import Any, Iterator, Sequence
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.cpu._engine import arguments, host, markers, system
+from ipu_optim.cpu._engine import arguments, host, markers, system, verdict
 
 
 class IPUOutfeedMode(enum.Enum):
@@ -57,6 +57,9 @@ class IPUOutfeedQueue:
         if self._outfeed_mode is IPUOutfeedMode.LAST:  # The first replica makes room for the new round.
             dropped = self._take(tf.where(tf.equal(markers.replica_index(), 0), self._size(), 0))
         markers.declare(feed_ordinal=self._ordinal)
+        refusal = verdict.feed_refusal("outfeed", flat)
+        if refusal:
+            markers.declare(refusal=refusal)
         with tf.control_dependencies(dropped):
             components = [markers.replica_count(), *flat]
             return tf.raw_ops.QueueEnqueueV2(handle=self._queue.queue_ref, components=components, name=markers.OUTFEED)
@@ -103,8 +106,8 @@ class IPUOutfeedQueue:
         kind = tf.queue.FIFOQueue if all(s.shape.is_fully_defined() for s in flat) else tf.queue.PaddingFIFOQueue
         with tf.init_scope(), tf.device("/device:CPU:0"):
             name = None if tf.executing_eagerly() else system.unique_name("outfeed")
-            self._queue = kind(-1, [s.dtype for s in flat], [s.shape for s in flat], shared_name=name)
-        self._owner, self._specs = _compat.root_graph(), specs
+            queue = kind(-1, [s.dtype for s in flat], [s.shape for s in flat], shared_name=name)
+        self._owner, self._specs, self._queue = _compat.root_graph(), specs, queue  # A reader looks at the last.
 
     def _size(self) -> tf.Tensor:
         return tf.raw_ops.QueueSizeV2(handle=self._queue.queue_ref)
@@ -115,10 +118,6 @@ class IPUOutfeedQueue:
 
 def _unless_empty(count: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
     message = "The outfeed queue has no last value. Run the program before dequeuing."
-    if tf.executing_eagerly():
-        if count == 0:
-            raise tf.errors.FailedPreconditionError(None, None, message)
-        return value
     checked = tf.cond(count > 0, lambda: tf.constant(True), lambda: host.fail("FailedPreconditionError", message))
     with tf.control_dependencies([checked]):
         return tf.identity(value)

@@ -68,39 +68,48 @@ class IPUStrategyV1(tf.distribute.OneDeviceStrategy):
             system.scoped_ordinal.reset(token)
 
     def _as_program(self, fn: Any) -> Callable[..., Any]:
-        if not hasattr(fn, "python_function"):
-            return _program_of(fn, shares_batch=_reads_a_dataset(tf.compat.v1.get_default_graph()))
-        if fn not in self._programs or self._programs[fn][0] != system.state.configuration:
-            body = _program_of(_compat.python_function_of(fn), check_dtypes=True)
-            compiled = tf.function(body, input_signature=fn.input_signature, autograph=False)
-            self._programs[fn] = (system.state.configuration, compiled)
+        shares_batch = _reads_a_dataset(tf.compat.v1.get_default_graph())
+        is_function = hasattr(fn, "python_function")
+        if not (is_function or tf.executing_eagerly()):
+            return _program_of(fn, shares_batch)
+        key = system.state.configuration, shares_batch
+        if fn not in self._programs or self._programs[fn][0] != key:
+            if is_function:
+                body = _program_of(_refusing_float64(_compat.python_function_of(fn)), shares_batch)
+            else:  # A concrete function, which its entry here must not keep alive.
+                body = _program_of(weakref.proxy(fn), shares_batch)
+            signature = fn.input_signature if is_function else None
+            self._programs[fn] = (key, tf.function(body, input_signature=signature, autograph=False))
         return self._programs[fn][1]
 
 
 IPUStrategy = IPUStrategyV1
 
 
-def _program_of(
-    function: Callable[..., Any], check_dtypes: bool = False, shares_batch: bool = False
-) -> Callable[..., Any]:
+def _program_of(function: Callable[..., Any], shares_batch: bool) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         def traced() -> Any:
             if shares_batch:
                 markers.declare(warn_if_replicated=_SHARED_BATCH)
             return function(*args, **kwargs)
 
-        result = program.run(traced)
-        if check_dtypes and any(
-            tf.is_tensor(x) and x.dtype == tf.float64 for x in tf.nest.flatten([args, kwargs, result])
-        ):
+        return tf.nest.map_structure(lambda x: None if isinstance(x, tf.Operation) else x, program.run(traced))
+
+    return run
+
+
+def _refusing_float64(function: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        if any(isinstance(x, tf.Tensor) and x.dtype == tf.float64 for x in tf.nest.flatten([args, kwargs, result])):
             raise TypeError("IPUStrategy.run takes and returns no float64, which an IPU lacks. Cast to float32.")
-        return tf.nest.map_structure(lambda x: None if isinstance(x, tf.Operation) else x, result)
+        return result
 
     return run
 
 
 def _reads_a_dataset(graph: tf.Graph) -> bool:
-    return not program.is_tracing() and any(op.type in functions.INFEEDS for op in graph.get_operations())
+    return graph.building_function and any(op.type in functions.INFEEDS for op in graph.get_operations())
 
 
 class _KerasExtension:

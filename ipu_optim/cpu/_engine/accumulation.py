@@ -37,7 +37,9 @@ def dtype_for(value: Any, choice: Any) -> tf.DType:
 
 
 def add(total: tf.Tensor, gradient: tf.Tensor, method: Method, index: tf.Tensor, count: Any) -> tf.Tensor:
-    """Add the gradient of micro-batch `index`. Means scale it in its own dtype, so float16 can underflow."""
+    """Add the gradient of micro-batch `index`. A mean scales it in the wider of its dtype and the total's."""
+    if total.dtype.size > gradient.dtype.size:
+        gradient = tf.cast(gradient, total.dtype)
     if method is not Method.SUM:
         share = 1 / tf.cast(count if method is Method.MEAN else index + 1, tf.float32)
         gradient = gradient * tf.cast(share, gradient.dtype)

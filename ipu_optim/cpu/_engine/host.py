@@ -28,10 +28,12 @@ def warn(message: str, value: tf.Tensor) -> tf.Tensor:
 
 
 def fail(error: str, message: str) -> tf.Tensor:
-    """Return an op that raises the class of this name in `tf.errors`.
+    """Return an op that raises the class of this name in `tf.errors`. In eager mode, raise it.
 
     No stock op raises a given status with a given text, so each type borrows an op that quotes its input.
     """
+    if tf.executing_eagerly():
+        raise getattr(tf.errors, error)(None, None, message)
     if error == "FailedPreconditionError":
         missing = tf.raw_ops.VarHandleOp(dtype=tf.bool, shape=[], shared_name=_framed(message))
         value = tf.raw_ops.ReadVariableOp(resource=missing, dtype=tf.bool)

@@ -51,8 +51,8 @@ def run(computation: Callable[[], Any]) -> Any:
         done = functions.after([leaf for leaf in leaves if isinstance(leaf, tf.Operation)])
         return [done, *(tf.convert_to_tensor(leaf) for leaf in leaves if tf.is_tensor(leaf))]
 
-    with tf.compat.v1.get_default_graph().as_default():  # Or init_scope may find an eager mode that was disabled.
-        (done, *outputs) = _Program(_compat.trace("ipu_program", trace)).outputs
+    owner = _compat.root_graph()
+    (done, *outputs) = _Program(_compat.trace("ipu_program", trace), eager=owner is None).outputs
     values = iter(outputs)
 
     def outside(leaf: Any) -> Any:
@@ -88,14 +88,14 @@ def configure(configuration: system.Configuration | None) -> None:
 
 
 class _Program:
-    def __init__(self, traced: tf.Graph) -> None:
+    def __init__(self, traced: tf.Graph, eager: bool) -> None:
         graph = tf.compat.v1.get_default_graph()
         self._traced, self._name = traced, _compat.define(traced)
         self._library = functions.library(graph, self._name)
         self._facts = markers.facts_in(node for function in self._library.values() for node in function.node_def)
         self._ordinal = self._facts.get("ordinal", [current_ordinal() or 0])[0]
         self._verdict = self._judge()
-        if self._verdict.error and _compat.root_graph() is None:  # A tf.function is traced as it first runs.
+        if self._verdict.error and eager:  # A tf.function is traced as it first runs.
             raise getattr(tf.errors, self._verdict.error)(None, None, self._verdict.message)
         self.outputs, self._call = functions.call(self._bind(), traced.external_captures, traced.outputs)
         if not graph.building_function:

@@ -6,6 +6,8 @@ from typing import Any, Mapping, NamedTuple, Sequence
 
 from ipu_optim.cpu._engine.system import Configuration
 
+_FEED_TYPES = ("float32", "float16", "int32", "int8", "uint8", "bool")
+
 Facts = Mapping[str, Sequence[Any]]
 
 
@@ -61,6 +63,17 @@ def doubts(facts: Facts, configuration: Configuration | None, ordinal: int) -> l
     if not (configuration and configuration.overflow_is_visible):
         found += facts.get("warn_if_overflow_is_hidden", ())[:1]
     return found
+
+
+def feed_refusal(kind: str, tensors: Sequence[Any]) -> tuple[str, str] | None:
+    """Return the error and the message if a queue cannot carry these tensors, or tensors of these specs."""
+    for position, tensor in enumerate(tensors):
+        which = f"Tensor {position} of the {kind}"
+        if tensor.dtype.name not in _FEED_TYPES:
+            return "FailedPreconditionError", f"{which} is {tensor.dtype.name}. Cast it to one of {_FEED_TYPES}."
+        if tensor.shape.num_elements() == 0:
+            return "InvalidArgumentError", f"{which} has the empty shape {tensor.shape}. Leave it out."
+    return None
 
 
 def count_problem(count: int, schedule: str, devices: Sequence[int], training: bool, io_tiles: bool) -> str | None:
