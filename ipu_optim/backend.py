@@ -137,21 +137,22 @@ def expose_overflow(config: Any) -> None:
 def require_visible_overflow() -> None:
     """Warn if the program that is being traced runs where float16 overflow cannot be seen."""
     message = (
-        "A dynamic loss scale needs to see overflow, but this IPU saturates float16 or stops at it. "
+        "A dynamic loss scale needs to see overflow, but {}. "
         "Call ipu_optim.expose_overflow(config) on the IPUConfig before building the program."
-    )
+    ).format
+    reason = "this IPU saturates float16 or stops at it"
     if not choice().is_sdk:
-        _engine().markers.declare(warn_if_overflow_is_hidden=message)
+        _engine().markers.declare(warn_if_overflow_is_hidden=message(reason))
         return
     if on_host():
         return
     try:
         behaviour = api().config.get_ipu_config()[0].floating_point_behaviour
         visible = behaviour.nanoo and not (behaviour.oflo or behaviour.inv)
-    except RuntimeError:  # The system is not configured yet.
-        visible = _overflow_exposed
+    except RuntimeError:
+        visible, reason = _overflow_exposed, "the IPU is not configured yet, and by default it saturates float16"
     if not visible:
-        warnings.warn(message, IpuWarning, stacklevel=2)
+        warnings.warn(message(reason), IpuWarning, stacklevel=2)
 
 
 def enclosing_accumulation() -> Accumulation | None:

@@ -6,6 +6,7 @@ from typing import Sequence
 
 import tensorflow as tf
 
+from ipu_optim import _compat
 from ipu_optim.backend import api, on_host
 
 
@@ -15,7 +16,7 @@ class DeviceReplicas:
             return list(tensors)
         means = []
         for tensor in tensors:  # One op each: they lie on different IPUs, and the compiler combines them.
-            with tf.compat.v1.colocate_with(tensor):
+            with _compat.colocated(tensor):
                 means.append(api().cross_replica_ops.cross_replica_mean(tensor))
         return means
 

@@ -1,0 +1,1 @@
+"""What `ipu-optim verify` runs: small pipelines on the backend in use, compared with formulas in NumPy."""

@@ -1,0 +1,59 @@
+import copy
+import enum
+from dataclasses import dataclass, field
+
+import tensorflow as tf
+
+attachable_ipus = 64
+"""How many IPUs the machine has. Tests change it."""
+_configured = None
+
+
+class StochasticRoundingBehaviour(enum.Enum):
+    OFF = 0
+    ON = 1
+    REPLICA_IDENTICAL_ONLY = 2
+
+
+class _Closed:
+    def __setattr__(self, name, value):
+        if name not in self.__dataclass_fields__:
+            raise ValueError(f"'{name}' is not a valid attribute of this config.")
+        super().__setattr__(name, value)
+
+
+@dataclass
+class _FloatingPointBehaviour(_Closed):
+    inv: bool = False
+    div0: bool = False
+    oflo: bool = False
+    nanoo: bool = False
+    esr: StochasticRoundingBehaviour = StochasticRoundingBehaviour.OFF
+    set_all: bool = False
+
+
+@dataclass
+class IPUConfig(_Closed):
+    auto_select_ipus: int = 0
+    floating_point_behaviour: _FloatingPointBehaviour = field(default_factory=_FloatingPointBehaviour)
+    _process_count: int = 1
+
+    def configure_ipu_system(self, device="cpu"):
+        global _configured
+        if self.auto_select_ipus > attachable_ipus:
+            raise tf.errors.ResourceExhaustedError(None, None, "Could not attach to any device with these IPUs.")
+        _configured = copy.deepcopy(self)
+        if self.floating_point_behaviour.set_all:
+            on = StochasticRoundingBehaviour.ON
+            _configured.floating_point_behaviour = _FloatingPointBehaviour(True, True, True, True, on)
+
+
+def get_ipu_config(session=None):
+    if _configured is None:
+        raise RuntimeError("No IPU devices configured.")
+    return [_configured]
+
+
+def reset_ipu_configuration():
+    global _configured
+    _configured = None
