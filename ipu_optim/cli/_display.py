@@ -41,7 +41,7 @@ def columns(out: Console, rows: Iterable[Sequence[str | Text]], styles: Sequence
         table.add_column(style=style, overflow="fold", no_wrap=number == 0)
     for row in rows:
         table.add_row(*row)
-    for segments in out.render_lines(Padding(table, (0, 0, 0, 2), expand=False), pad=False):
+    for segments in out.render_lines(Padding(table, (0, 0, 0, 2)), pad=False):
         line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
         line.rstrip()
         out.print(line)

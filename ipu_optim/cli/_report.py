@@ -14,9 +14,7 @@ from ipu_optim.config.loading import Loaded
 from ipu_optim.config.section import Origin
 
 
-def show(loaded: Loaded, name: str, curve: Curve | None, steps: list[int]) -> None:
-    # Measured first: building the update may refuse the config, and then nothing should be printed.
-    memory = {dtype: explanation.state_bytes(loaded.function, dtype) for dtype in ("float32", "float16")}
+def show(loaded: Loaded, name: str, curve: Curve | None, steps: list[int], memory: dict[str, dict[str, float]]) -> None:
     out = console()
     out.print(Text.assemble((name, "bold"), f": {loaded.dialect} dialect"), soft_wrap=True)
     _options(out, loaded)
@@ -35,7 +33,7 @@ def show(loaded: Loaded, name: str, curve: Curve | None, steps: list[int]) -> No
 def _options(out: Console, loaded: Loaded) -> None:
     rows = list(explanation.rows(loaded))
     own = {"optimizer", *loaded.function._algorithm.values}
-    listed = [row for row in rows if row.stated or row.key in own]
+    listed = [row for row in rows if row.origins or row.key in own or (row.stated and row.value)]
     heading(out, "Options", "* assumed by default")
     cells = [(row.key, shown(row.value) + ("" if row.origins else " *"), _origin(row, loaded)) for row in listed]
     columns(out, cells, ("cyan", "", "dim"))

@@ -11,6 +11,8 @@ import click
 from ipu_optim.cli._errors import user_errors
 from ipu_optim.cli._source import load_source, source_options
 
+_SHORTHANDS = {"loss_scale": "dynamic", "moving_average": {"decay": 0.999}}
+
 
 @click.command()
 @source_options
@@ -36,7 +38,9 @@ def convert(output: str | None, **source: Any) -> None:
 
 
 def _tidy(value: Any, key: str = "") -> Any:
-    """Write step counts and the loss scale as the whole numbers that they mostly are."""
+    """Spell values as a person would: step counts as whole numbers, and no empty mappings."""
+    if value == {} and key in _SHORTHANDS:
+        return _SHORTHANDS[key]
     if isinstance(value, dict):
         return {inner: _tidy(item, inner) for inner, item in value.items()}
     counts = key.endswith(("steps", "offset", "cooldown_start", "loss_scale"))

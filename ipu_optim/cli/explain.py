@@ -47,6 +47,8 @@ def explain(steps: list[int] | None, plot: str | None, as_json: bool, **source: 
         from ipu_optim.cli import _report
         from ipu_optim.config import explanation
 
+        # Measured whatever is shown, since building the update is the last check of the options.
+        memory = {dtype: explanation.state_bytes(loaded.function, dtype) for dtype in ("float32", "float16")}
         curve = explanation.curve(loaded.function)
         steps = steps or (curve.landmarks() if curve else [])
         name = f"{source['file']}, {source['key']}" if source["key"] else source["file"]
@@ -55,7 +57,7 @@ def explain(steps: list[int] | None, plot: str | None, as_json: bool, **source: 
         if as_json:
             click.echo(json.dumps(_summary(loaded, curve, steps), indent=2))
         else:
-            _report.show(loaded, name, curve, steps)
+            _report.show(loaded, name, curve, steps, memory)
     if plot:
         click.echo(f"Wrote {plot}", err=True)
 

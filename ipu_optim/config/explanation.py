@@ -8,10 +8,11 @@ from typing import Any, Iterator, NamedTuple
 import tensorflow as tf
 
 from ipu_optim import registry, schema
-from ipu_optim.config.loading import Loaded, origins_of
+from ipu_optim.config.loading import Loaded
 from ipu_optim.config.section import Origin
 from ipu_optim.factory import OptimizerFunction
 from ipu_optim.schedules import Schedule
+from ipu_optim.step.loss_scale import DynamicLossScale
 from ipu_optim.step.options import Options
 
 
@@ -27,19 +28,25 @@ def rows(loaded: Loaded) -> Iterator[Row]:
     """Yield every option with its value, those of schedules and the like under dotted keys."""
     algorithm, options = loaded.function._algorithm, loaded.function._options
     for name, value in {"optimizer": algorithm.name, **algorithm.values, **vars(options)}.items():
-        fields = {name: value}
+        origins, stated = loaded.origins.get((name,), ()), (name,) in loaded.origins
+        if isinstance(value, DynamicLossScale):
+            inner = [found for path, found in loaded.origins.items() if path[0] == name]
+            yield Row(name, "dynamic", inner[0] if inner else (), True)
         if isinstance(value, schema.Settings):
-            fields = {f"{name}.{key}": item for key, item in {**value.to_config(), **vars(value)}.items()}
-        for key, item in fields.items():
-            path = tuple(key.split("."))
-            origins = origins_of(loaded.origins, key)
-            stated = path in loaded.origins or path == ("optimizer",)
-            if not stated and isinstance(value, schema.Settings) and path[1] in value.to_config():
-                # Worked out from a shorthand, from a length in epochs, or from the length of the run.
-                metadata = {field.name: field.metadata for field in dataclasses.fields(value)}  # type: ignore[arg-type]
-                epochs = loaded.origins.get((name, metadata.get(path[1], {}).get("epochs", "")))
-                stated, origins = True, origins or epochs or origins_of(loaded.origins, "total_steps")
-            yield Row(key, schema.plain(item), origins if stated else (), stated)
+            yield from _fields(loaded, name, value)
+        else:
+            yield Row(name, schema.plain(value), origins, stated)
+
+
+def _fields(loaded: Loaded, name: str, record: Any) -> Iterator[Row]:
+    changed = record.to_config()
+    in_epochs = {field.name: field.metadata.get("epochs") for field in dataclasses.fields(record)}
+    for key, value in {**changed, **vars(record)}.items():
+        paths = [(name, key), (name, in_epochs.get(key) or key)]
+        if key in changed or (name, key) == ("moving_average", "decay"):  # From a shorthand, or from the run's length.
+            paths += [(name,), ("total_steps",)] if key == "decay_steps" else [(name,)]
+        found = [loaded.origins[path] for path in paths if path in loaded.origins]
+        yield Row(f"{name}.{key}", schema.plain(value), found[0] if found else (), bool(found))
 
 
 def order_of_step(function: OptimizerFunction) -> list[tuple[str, str]]:
@@ -108,7 +115,9 @@ class Curve(NamedTuple):
         return [self.first + round(i * (self.last - self.first) / (count - 1)) for i in range(count)]
 
     def landmarks(self) -> list[int]:
-        return sorted({*self.sample(5), self.warmup_end or self.first})
+        return sorted(
+            {max(step, self.first) for step in (*(self.last * i // 4 for i in range(5)), self.warmup_end or 0)}
+        )
 
 
 def curve(function: OptimizerFunction) -> Curve | None:

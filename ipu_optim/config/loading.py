@@ -40,7 +40,7 @@ def load(source: Source, settings: Iterable[str] = (), **arguments: Any) -> Load
 
 
 def build(translation: Translation) -> Loaded:
-    warnings = [*translation.warnings, *_unread_options(translation)]
+    warnings = [*dict.fromkeys(translation.warnings), *_unread_options(translation)]
     try:
         function = _function(translation, warnings)
     except ConfigError as error:
@@ -49,7 +49,7 @@ def build(translation: Translation) -> Loaded:
     return Loaded(function, *where, translation.sections, translation.origins, warnings, _trainer_only(translation))
 
 
-def origins_of(origins: dict[KeyPath, tuple[Origin, ...]], key: str) -> tuple[Origin, ...]:
+def _origins_of(origins: dict[KeyPath, tuple[Origin, ...]], key: str) -> tuple[Origin, ...]:
     """Return the user's keys behind a dotted native key: its own, or else those of the option that holds it."""
     path = tuple(map(fold, key.split(".")))
     while path and path not in origins:
@@ -64,6 +64,7 @@ def _function(translation: Translation, warnings: list[str]) -> OptimizerFunctio
         raise ConfigError(_no_optimizer(translation))
     if not isinstance(name, str):
         schema.refuse("optimizer", name, "give a name, such as adam, and put its options beside it.")
+    name = name.strip()
     accepted = {fold(o.name): o.name for o in (*schema.options_of(Options), *registry.own_options(name))}
     for key in _left_behind(translation, accepted):
         del options[key]
@@ -119,7 +120,7 @@ def _located(message: str, translation: Translation) -> str:
     """Give a message about a native option the place, and the key, that the user wrote."""
     key = re.match(r"[^\s:]*", message)[0]  # type: ignore[index]
     inside = [found for path, found in translation.origins.items() if path[:1] == (key,) and found]
-    origins = origins_of(translation.origins, key) or (inside[0] if inside else ())
+    origins = _origins_of(translation.origins, key) or (inside[0] if inside else ())
     if not origins:
         return Place(translation.source).says(message)
     origin = origins[0]

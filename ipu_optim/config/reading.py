@@ -69,6 +69,9 @@ def _decode(raw: bytes, name: str) -> str:
             Place(name).fail(f"it starts as {encoding} text, but does not go on so. Save it as UTF-8.")
         text = raw.decode("cp1252", errors="replace")  # What Windows editors call ANSI.
     text = re.sub(r"\r+\n?", "\n", text).lstrip("\ufeff").rstrip("\x1a")
+    # What comes along when a config is copied from a web page or a chat. Lines keep their numbers.
+    text = re.sub(r"\A(\s*)```\w*\n(.*\n)```\s*\Z", r"\1\n\2", text, flags=re.DOTALL)
+    text = text.replace("\xa0", " ").replace("\u200b", "")
     control = re.search(r"[\x00-\x08\x0b\x0e-\x1f]", text)
     if control:
         place = Place(name, text.count("\n", 0, control.start()) + 1)

@@ -67,6 +67,8 @@ class Section:
             return self.convert(key, self.raw(key), annotation)
         if default is schema.REQUIRED:
             self.missing(key, "Set it.")
+        if default and self.mentions(key):
+            self.warn(key, f"is empty, so the app's default is used: {schema.brief(default)}.")
         return default
 
     def declare(self, declaration: Declaration) -> Section:
@@ -122,8 +124,11 @@ class Section:
             if isinstance(source, Traced):
                 origins += source.origins
             elif source in self:
-                origins.append(Origin(self.name(source), self.raw(source), self.place(source)))
+                origins.append(self.origin(source))
         return Traced(value, tuple({origin.key: origin for origin in origins}.values()))
+
+    def origin(self, key: str) -> Origin:
+        return Origin(self.name(key), self.raw(key), self.place(key))
 
     def name(self, key: str) -> str:
         return ".".join(map(str, (*self._keys, self._spelling.get(fold(key), key))))
@@ -170,7 +175,7 @@ class Section:
     def check_open(self) -> Section:
         """Check a section that also holds the model's and the program's settings, for slips of the pen."""
         for key in self.undeclared():
-            meant = self._resembles(key, 0.88)
+            meant = self._resembles(key, 0.85)
             if meant:
                 self.warn(key, f"is not read. Did you mean {meant!r}?")
         return self

@@ -140,7 +140,8 @@ def _untraced(value: Any, path: KeyPath, origins: dict[KeyPath, tuple[Origin, ..
         origins[path] = value.origins
         return value.value
     if not isinstance(value, dict) or (is_native and path and path[0] in native.SECTIONS):
-        origins[path] = ()
+        if value is not None:
+            origins[path] = ()
         return value
     items = {key: _untraced(item, (*path, key), origins, is_native) for key, item in value.items()}
     return {key: item for key, item in items.items() if item is not None or is_native}

@@ -29,7 +29,7 @@ class RunLength(NamedTuple):
 def parse_schedule(given: Mapping[str, Any], length: RunLength, warmup: Warmup | None) -> Schedule:
     given = dict(given)
     name = given.pop("schedule", None)
-    cls = SCHEDULES.get(str(name).lower())
+    cls = SCHEDULES.get(str(name).strip().lower())
     if name is None:
         raise ConfigError(f"learning_rate.schedule is missing: choose one of {', '.join(SCHEDULES)}.")
     if cls is None:

@@ -301,9 +301,10 @@ def _moving_average(block: Section) -> dict[str, Any]:
 
 def _loss_scale(runtime: Section) -> Traced | None:
     """Model Garden scales the loss only in float16, and then dynamically unless told otherwise."""
-    runtime.declare({"loss_scale": (Any, "dynamic"), "mixed_precision_dtype": (str, "")})
+    runtime.declare({"loss_scale": (Any, None), "mixed_precision_dtype": (str, "")})
     if runtime["mixed_precision_dtype"].lower() == "float16":
-        return runtime.trace(runtime["loss_scale"], "loss_scale", "mixed_precision_dtype")
+        scale = runtime["loss_scale"] if "loss_scale" in runtime else "dynamic"
+        return runtime.trace(scale, "loss_scale", "mixed_precision_dtype")
     if "loss_scale" in runtime:
         runtime.warn("loss_scale", "is not used, as in Model Garden: mixed_precision_dtype is not float16.")
     return None

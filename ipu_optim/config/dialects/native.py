@@ -6,7 +6,7 @@ from typing import Any, Mapping
 
 from ipu_optim.config.dialects._shared import has_any
 from ipu_optim.config.document import fold
-from ipu_optim.config.section import Declaration, Request, Section
+from ipu_optim.config.section import Declaration, Request, Section, Traced
 
 SETTINGS: Declaration = {}
 SECTIONS = ("task", "trainer", "tune")
@@ -25,7 +25,12 @@ def translate(config: Section, request: Request) -> dict[str, Any]:
         value = config.raw(key)
         if key in _RECORDS and isinstance(value, dict):
             record = config.section(key)
-            options[key] = {name: record.trace(record.raw(name), name) for name in map(fold, value)}
+            options[key] = {name: _as_written(record, name) for name in map(fold, value)}
         else:
-            options[key] = value if key in SECTIONS else config.trace(value, key)
+            options[key] = value if key in SECTIONS else _as_written(config, key)
     return options
+
+
+def _as_written(section: Section, key: str) -> Traced:
+    """The factory checks native options, null included."""
+    return Traced(section.raw(key), (section.origin(key),))

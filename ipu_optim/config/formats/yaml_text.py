@@ -29,8 +29,9 @@ def parse(text: str, source: str) -> Any:
         line = min(error.problem_mark.line, len(lines) - 1) if error.problem_mark else 0
         start = error.context_mark.line if error.context_mark else line
         context = f" ({error.context} from line {start + 1})" if start < line else ""
+        found = f", at {lines[line].strip()[:40]!r}" if lines[line].strip() else ""
         fix = "Indent with spaces, not tabs." if re.match(r" *\t", lines[line]) else "Check indentation and quotes."
-        Place(source, line + 1).fail(f"this is not valid YAML: {error.problem}{context}. {fix}")
+        Place(source, line + 1).fail(f"this is not valid YAML: {error.problem}{context}{found}. {fix}")
     except (yaml.YAMLError, UnicodeError) as error:
         Place(source).fail(f"this is not valid YAML: {str(error).splitlines()[0]}.")
     if len(documents) > 1:
