@@ -63,5 +63,11 @@ class _Extended(_DeviceReductions, distribute_lib.StrategyExtendedV1):
 
 
 class IPUStrategy(_Strategy):
-    def __init__(self):
+    def __init__(
+        self,
+        ipu_device="/device:IPU:0",
+        cpu_device=_DEVICE,
+        enable_dataset_iterators=True,
+        enable_keras_extensions=True,
+    ):
         super().__init__(_Extended(self))

@@ -1,0 +1,99 @@
+"""The same work in plain TensorFlow, in the fastest forms that we know."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Sequence
+
+import tensorflow as tf
+
+import ipu_optim
+from benchmarks import device, workloads
+from benchmarks.timing import Contestant
+from benchmarks.workloads import BETA1, BETA2, RATE
+
+
+def _fused_adam(weights: Sequence[tf.Variable], epsilon: float) -> Callable[[Sequence[tf.Tensor]], tf.Tensor]:
+    slots = [[tf.Variable(lambda w=w: tf.zeros(w.shape)) for _ in "mv"] for w in weights]
+    step = tf.Variable(0.0)
+
+    def apply(gradients: Sequence[tf.Tensor]) -> tf.Tensor:
+        t = step.assign_add(1.0)
+        constants = {"beta1_power": BETA1**t, "beta2_power": BETA2**t, "beta1": BETA1, "beta2": BETA2}
+        for w, (m, v), g in zip(weights, slots, gradients):
+            tf.raw_ops.ResourceApplyAdam(
+                var=w.handle, m=m.handle, v=v.handle, grad=g, lr=RATE, epsilon=epsilon, **constants
+            )
+        return tf.constant(True)
+
+    return apply
+
+
+def _unscaling_and_clipping(gradients: Sequence[tf.Tensor], scale: float, limit: float) -> tuple[tf.Tensor, tf.Tensor]:
+    """Return the true norm, from one pass, and one factor that both unscales and clips."""
+    norm = tf.sqrt(2 * tf.add_n([tf.nn.l2_loss(gradient) for gradient in gradients])) / scale
+    return norm, limit / tf.maximum(norm, limit) / scale
+
+
+def update(work: workloads.Update) -> Contestant:
+    def build() -> tuple[device.Program, Sequence[tf.Variable]]:
+        weights, stored = ([tf.Variable(x) for x in arrays] for arrays in (work.weights, work.scaled_gradients))
+        adam = _fused_adam(weights, work.epsilon)
+
+        def program() -> None:
+            gradients = [gradient.read_value() for gradient in stored]
+            norm, factor = _unscaling_and_clipping(gradients, work.loss_scale, work.clip_norm)
+            tf.cond(tf.math.is_finite(norm), lambda: adam([g * factor for g in gradients]), lambda: tf.constant(False))
+
+        return program, weights
+
+    if ipu_optim.backend() != "cpu":
+        return device.contestant(1, build)
+    program, weights = build()  # Without the fallback, so that its cost counts against us.
+    return Contestant(tf.function(program, autograph=False), lambda: weights)
+
+
+def training(work: workloads.Training) -> Contestant:
+    """One loop on the host, which carries the gradients' sums as loop values and reads a pipeline's dataset."""
+    with tf.device("/device:CPU:0"):
+        weights = [tf.Variable(weight) for weight in work.weights]
+        adam, batches = _fused_adam(weights, work.epsilon), iter(work.dataset())
+
+    def gradients_of_next_batch() -> list[tf.Tensor]:
+        features, labels = next(batches)
+        loss = workloads.cross_entropy(workloads.dense_layers(features, weights, last=True), labels)
+        return tf.gradients(loss / work.count, weights)
+
+    @tf.function
+    def run() -> None:
+        with tf.device("/device:CPU:0"):
+            for _ in tf.range(work.updates):
+                sums = gradients_of_next_batch()
+                for _ in tf.range(work.count - 1):
+                    sums = [total + gradient for total, gradient in zip(sums, gradients_of_next_batch())]
+                adam(sums)
+
+    return Contestant(run, lambda: weights)
+
+
+class _UnscalingAdam(tf.compat.v1.train.AdamOptimizer):
+    def __init__(self, scale: float, limit: float) -> None:
+        super().__init__(RATE)
+        self._scale, self._limit = scale, limit
+
+    def apply_gradients(self, grads_and_vars, global_step=None, name=None):  # noqa: ANN001, ANN202 (the SDK refuses any)
+        gradients, weights = zip(*grads_and_vars)
+        _, factor = _unscaling_and_clipping(gradients, self._scale, self._limit)
+        return super().apply_gradients([(g * factor, w) for g, w in zip(gradients, weights)], global_step, name)
+
+
+def optimizer_function(
+    weights: Sequence[tf.Variable], count: int = 1, loss_scale: float = 1.0, clip_norm: float | None = None
+) -> Callable[..., Any]:
+    """Return stock Adam as Graphcore's programs give it. With `clip_norm` it also scales the loss and averages."""
+    adam = _UnscalingAdam(loss_scale * count, clip_norm) if clip_norm else tf.compat.v1.train.AdamOptimizer(RATE)
+
+    def function(loss: tf.Tensor, *_: tf.Tensor) -> Any:
+        scaled = loss * loss_scale if clip_norm else loss
+        return ipu_optim.ipu.pipelining_ops.OptimizerFunctionOutput(adam, scaled, compute_gradients_args=(weights,))
+
+    return function

@@ -1,0 +1,84 @@
+"""Contestants that run on the backend: on IPUs, or on the fallback."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Mapping, Sequence
+
+import tensorflow as tf
+
+import ipu_optim
+from benchmarks import workloads
+from benchmarks.timing import Contestant, Unavailable
+
+Program = Callable[[], Any]
+
+
+def configure(ipus: int) -> None:
+    config = ipu_optim.ipu.config.IPUConfig()
+    config.auto_select_ipus = ipus
+    ipu_optim.expose_overflow(config)
+    try:
+        config.configure_ipu_system()
+    except tf.errors.OpError as error:
+        raise Unavailable(f"{ipus} IPUs cannot be attached") from error
+
+
+def contestant(ipus: int, build: Callable[[], tuple[Program, Sequence[tf.Variable]]]) -> Contestant:
+    """Run the program that `build` returns with its weights."""
+    configure(ipus)
+    strategy = ipu_optim.ipu.ipu_strategy.IPUStrategy()
+    with strategy.scope():
+        program, weights = build()
+
+    @tf.function(jit_compile=True, autograph=False)
+    def compiled() -> None:
+        program()
+
+    return Contestant(
+        lambda: strategy.run(compiled), lambda: [w.numpy() for w in weights], ipus, lambda: configure(ipus)
+    )
+
+
+def pipeline(
+    work: workloads.Training,
+    arguments: Callable[[Sequence[tf.Variable]], Mapping[str, Any]],
+    dtype: str = "float32",
+    replicas: int = 1,
+    schedule: str = "Grouped",
+) -> Contestant:
+    """Train in two stages. `arguments` takes the weights, and returns those of `pipeline()` for the optimizer."""
+    ipu = ipu_optim.ipu
+    if replicas > 1 and ipu_optim.backend() == "ipu_model":
+        raise Unavailable("the IPU Model has no replicas")
+
+    def build() -> tuple[Program, Sequence[tf.Variable]]:
+        weights = [tf.Variable(weight.astype(dtype)) for weight in work.weights]
+        split = len(weights) // 4 * 2
+        infeed = ipu.ipu_infeed_queue.IPUInfeedQueue(work.dataset())
+        infeed.initializer  # noqa: B018 (reading it starts the queue)
+        outfeed = ipu.ipu_outfeed_queue.IPUOutfeedQueue(ipu.ipu_outfeed_queue.IPUOutfeedMode.LAST)
+        stages = [
+            lambda x, labels: (workloads.dense_layers(tf.cast(x, dtype), weights[:split], last=False), labels),
+            lambda x, labels: workloads.cross_entropy(workloads.dense_layers(x, weights[split:], last=True), labels),
+        ]
+        options = {
+            "gradient_accumulation_count": work.count,
+            "repeat_count": work.updates,
+            "pipeline_schedule": ipu.pipelining_ops.PipelineSchedule[schedule],
+            **arguments(weights),
+        }
+        return lambda: ipu.pipelining_ops.pipeline(
+            stages, infeed_queue=infeed, outfeed_queue=outfeed, **options
+        ), weights
+
+    return contestant(2 * replicas, build)
+
+
+def factory(
+    work: workloads.Training, name: str = "adam", options: Mapping[str, Any] | None = None, **placement: Any
+) -> Contestant:
+    """Train with one of the factories, on the mean of the micro-batches."""
+    function = ipu_optim.get(name)(
+        learning_rate=workloads.RATE, gradient_accumulation_count=work.count, **options or {}
+    )
+    return pipeline(work, lambda _: function.pipeline_kwargs, **placement)

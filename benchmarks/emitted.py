@@ -1,0 +1,53 @@
+"""Counts taken from the graphs that an optimizer function emits. Nothing is run."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+
+def _is_collective(op: tf.Operation) -> bool:
+    on_fallback = op.type == "Identity" and op.name.rpartition("/")[2].startswith("ipu_optim.sum")
+    return on_fallback or op.type in ("IpuCrossReplicaMean", "IpuCrossReplicaSum")
+
+
+def _bytes(tensor: Any) -> int:
+    return int(tensor.shape.num_elements() * tensor.dtype.size)
+
+
+def costs(
+    make: Callable[[Sequence[tf.Variable]], Callable[..., Any]], shapes: Sequence[Sequence[int]], dtype: str = "float32"
+) -> dict[str, Any]:
+    """Trace the optimizer function that `make` returns for some weights, as a pipeline would, and count."""
+    counts: dict[str, Any] = {}
+    with tf.Graph().as_default():
+        weights = [tf.Variable(lambda shape=shape: tf.zeros(shape, dtype)) for shape in shapes]
+        function = make(weights)
+
+        @tf.function(jit_compile=True, autograph=False)
+        def step(tokens: tf.Tensor) -> None:
+            graph = tf.compat.v1.get_default_graph()
+            loss = tf.add_n([tf.reduce_sum(tf.cast(weight, tf.float32)) for weight in weights])
+            sizes = [len(graph.get_operations())]
+            tf.gradients(loss, weights)
+            sizes.append(len(graph.get_operations()))
+            output = function(loss, tokens)
+            pairs = output.opt.compute_gradients(output.loss, weights)
+            counts["micro_batch_ops"] = len(graph.get_operations()) - sizes[1] - (sizes[1] - sizes[0])
+            output.opt.apply_gradients(pairs)
+
+        traced = step.get_concrete_function(tf.TensorSpec([]))
+        used = {id(handle) for handle in traced.captured_inputs} - {id(weight.handle) for weight in weights}
+        state = [variable for variable in tf.compat.v1.global_variables() if id(variable.handle) in used]
+    exchanged = [_bytes(op.inputs[0]) for op in traced.graph.get_operations() if _is_collective(op)]
+    parameters = sum(int(np.prod(shape)) for shape in shapes)
+    return {
+        **counts,
+        "state_per_parameter": sum(_bytes(variable) for variable in state if variable.shape.rank) / parameters,
+        "scalar_state": sum(_bytes(variable) for variable in state if not variable.shape.rank),
+        "collectives": len(exchanged),
+        "exchanged": sum(exchanged),
+        "exchanged_per_parameter": sum(exchanged) / parameters,
+    }

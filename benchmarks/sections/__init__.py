@@ -1,0 +1,1 @@
+"""One question a module. Each has `run(effort)`, which yields tables."""

@@ -1,0 +1,35 @@
+"""How long does one update of a transformer take?"""
+
+from __future__ import annotations
+
+from typing import Iterator, Sequence
+
+import tensorflow as tf
+
+import ipu_optim
+from benchmarks import by_hand, device, peers, workloads
+from benchmarks.timing import Contestant, Effort, Table, race
+
+
+def ours(work: workloads.Update) -> Contestant:
+    def build() -> tuple[device.Program, Sequence[tf.Variable]]:
+        weights, gradients = ([tf.Variable(x) for x in arrays] for arrays in (work.weights, work.scaled_gradients))
+        options = {"epsilon": work.epsilon, "loss_scale": work.loss_scale, "clip_norm": work.clip_norm}
+        optimizer = ipu_optim.adam(learning_rate=workloads.RATE, skip_nonfinite=True, **options).optimizer()
+        optimizer.scale_loss(tf.constant(0.0))  # It refuses gradients unless it has scaled a loss.
+        return lambda: optimizer.apply_gradients([(g.read_value(), w) for g, w in zip(gradients, weights)]), weights
+
+    return device.contestant(1, build)
+
+
+def run(effort: Effort) -> Iterator[Table]:
+    work = workloads.bert_update(effort.smoke)
+    builders = {
+        workloads.OURS: lambda: ours(work),
+        "hand-written TensorFlow": lambda: by_hand.update(work),
+        **peers.builders("update", work, effort),
+    }
+    size = f"{sum(weight.size for weight in work.weights):,} parameters in {len(work.weights)} tensors"
+    yield race(
+        f"One Adam update with unscale, finite check and global clip: {size}", builders, effort, initial=work.weights
+    )
