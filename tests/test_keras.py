@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import ipu_optim
 from ipu_optim import ConfigError, ConfigWarning, IpuWarning, adam, ipu, sgd, sgdm
 from ipu_optim._compat.keras import IS_KERAS_3, keras
+from ipu_optim.step import variables
 from tests.harness import train
 from tests.shared import ROOT, python
 
@@ -68,6 +69,28 @@ def test_fit_matches_stock_keras(options, stock):
     model = network(sgd(0.1, loss_scale="dynamic").keras_optimizer(), **options)
     assert_allclose(fit(model), stock, atol=1e-6)
     assert int(model.optimizer.iterations) == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "theirs", "ours", "options"),
+    [
+        ("SGD", {"momentum": 0.9}, "sgdm", {"rate_in_momentum": True}),
+        ("Adam", {}, "adam", {"epsilon": 1e-7}),
+        ("RMSprop", {}, "rmsprop", {"epsilon": 1e-7, "initial_mean_square": 0, "epsilon_inside_root": IS_KERAS_3}),
+        ("Nadam", {}, "nadam", {"epsilon": 1e-7, "momentum_decay": 1 if IS_KERAS_3 else 0.004}),
+        pytest.param("AdamW", {}, "adamw", {"epsilon": 1e-7, "weight_decay": 0.004}, marks=keras_3),
+    ],
+)
+def test_the_variants_that_the_manual_gives_for_keras(name, theirs, ours, options):
+    def trained(optimizer):
+        weight = tf.Variable([1.0, -2.0, 0.5])
+        for step, gradient in enumerate(np.float32(np.random.RandomState(0).randn(4, 3) * [1, 1e-3, 1e-6])):
+            optimizer.learning_rate = 0.1 / (1 + step)
+            optimizer.apply_gradients([(tf.constant(gradient), weight)])
+        return weight.numpy()
+
+    expected = trained(getattr(keras.optimizers, name)(**theirs))
+    assert_allclose(trained(ipu_optim.get(ours)(0.1, **options).keras_optimizer()), expected, atol=5e-6)
 
 
 def test_micro_batches_add_up_to_a_batch(stock):
@@ -274,11 +297,17 @@ def test_state_loads_before_it_is_built(way, tmp_path):
 @pytest.mark.parametrize("name", FORMATS)
 def test_saving_with_16_bit_weights_and_a_rate_that_was_set(name, tmp_path):
     with policy("float16"):
-        model = network(sgdm(0.1, master_weights=True).keras_optimizer())
+        model = network(sgdm(0.1, master_weights=True, state_dtype="bfloat16").keras_optimizer())
     model.optimizer.learning_rate = 0.01
     fit(model)
     model.save(str(tmp_path / name))
     assert_array_equal(fit(keras.models.load_model(str(tmp_path / name))), fit(model))
+
+
+@pytest.mark.skipif(keras.Model.__module__.split(".")[0] != "tf_keras", reason="concerns tf-keras")
+def test_a_format_that_drops_the_state_warns(tmp_path):
+    with pytest.warns(ConfigWarning, match="as a SavedModel"):
+        network(adam(0.1).keras_optimizer()).save(str(tmp_path / "model.keras"))
 
 
 def test_a_weight_without_a_gradient_keeps_the_saved_layout():
@@ -330,7 +359,7 @@ class GraphcoreShim(tf.compat.v1.train.Optimizer):
         self.optimizer = optimizer
 
     def compute_gradients(self, loss, *_, **__):
-        weights = ipu_optim.step.variables.trainable()
+        weights = variables.trainable()
         return list(zip(self.optimizer.get_gradients(loss, weights), weights))
 
     def apply_gradients(self, grads_and_vars, global_step=None, name=None):

@@ -107,6 +107,21 @@ def test_a_weighted_mean_and_a_supplied_rate(program):
     assert program.read(weight) == -2
 
 
+@pytest.mark.parametrize("amsgrad", [False, True])
+def test_adam_as_its_paper_has_it(amsgrad):
+    weight, optimizer = (
+        tf.Variable(0.0),
+        adam(1, beta2=0.5, epsilon=0.1, amsgrad=amsgrad, epsilon_after_correction=True).optimizer(),
+    )
+    w = m = v = largest = 0
+    for t, g in enumerate([0.5, -0.1, 0.02], 1):
+        optimizer.apply_gradients([(tf.constant(g), weight)])
+        m, v = 0.9 * m + 0.1 * g, 0.5 * v + 0.5 * g**2
+        largest = max(largest, v) if amsgrad else v
+        w -= m / (1 - 0.9**t) / (np.sqrt(largest / (1 - 0.5**t)) + 0.1)
+    assert_allclose(weight.numpy(), w, rtol=1e-5)
+
+
 def test_the_named_outputs_are_required():
     with pytest.raises(TypeError, match=r"optimizer\(weight=...\)"):
         sgd(1, outputs=("loss", "weight")).optimizer()

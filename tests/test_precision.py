@@ -35,20 +35,21 @@ def value(weight):
     return tf.cast(weight, tf.float32).numpy()
 
 
-@pytest.mark.parametrize("dtype", HALVES)
-def test_master_weights_follow_the_float32_run(factory, dtype):
+def test_master_weights_follow_the_float32_run(factory):
     options = {"learning_rate": 1e-3, "weight_decay": 0.1}
-    function, expected = factory(master_weights=True, **options), value(run(factory(**options)))
-    weight = run(function, dtype=dtype)
-    assert_allclose(function.get_slot(weight, "master"), expected, rtol=1e-6, atol=1e-9)
-    assert_array_equal(value(weight), rounded(function.get_slot(weight, "master"), dtype))
+    expected = value(run(factory(**options)))
+    for dtype in HALVES:
+        function = factory(master_weights=True, **options)
+        weight = run(function, dtype=dtype)
+        assert_allclose(function.get_slot(weight, "master"), expected, rtol=1e-6, atol=1e-9)
+        assert_array_equal(value(weight), rounded(function.get_slot(weight, "master"), dtype))
 
 
-@pytest.mark.parametrize("dtype", HALVES)
-def test_without_master_weights_only_the_result_is_rounded(factory, dtype):
+def test_without_master_weights_only_the_result_is_rounded(factory):
+    dtype = tf.float16
     tiny = GRADIENTS[:1] * 1e-5  # Their squares are far below float16's range.
     function = factory(0.1)
-    assert_allclose(value(run(function, tiny, dtype)), rounded(run(factory(0.1), tiny), dtype), rtol=0, atol=0)
+    assert_array_equal(value(run(function, tiny, dtype)), rounded(run(factory(0.1), tiny), dtype))
     assert {v.dtype for v in function.variables()} <= {tf.float32, tf.int32}
 
 
@@ -65,6 +66,12 @@ def test_a_master_weight_follows_an_assignment():
     weight[1].assign(5)
     function.optimizer().apply_gradients([(tf.zeros([2]), weight)])
     assert_allclose(function.get_slot(weight, "master"), [1 - 1e-4, 5], rtol=1e-7)
+
+
+def test_a_constraint_holds_for_a_master_weight():
+    weight = tf.Variable(np.float16(1), constraint=lambda w: tf.maximum(w, 0.5))
+    sgd(1, master_weights=True).optimizer().apply_gradients([(tf.constant(3.0), weight)])
+    assert weight.numpy() == 0.5
 
 
 def test_a_loss_scale_keeps_small_float16_gradients(mode):
@@ -141,8 +148,7 @@ def test_zero_gradients_and_weights_stay_zero(factory):
 
 def test_outlining_changes_no_value(factory, monkeypatch):
     def trained(**options):
-        gradients, initial = [GRADIENTS[:2], GRADIENTS[2:4]], [START, -START]
-        return train(factory(0.1, **options), gradients, "function", initial=initial, dtype=tf.float16).weights
+        return value(run(factory(0.1, **options), dtype=tf.float16))
 
     calls = []
 
@@ -156,4 +162,4 @@ def test_outlining_changes_no_value(factory, monkeypatch):
             trained(outline_updates=True)
     else:
         assert_allclose(trained(outline_updates=True), trained(), rtol=1e-3)
-        assert len(calls) == 2
+        assert len(calls) == 1

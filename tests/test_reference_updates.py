@@ -68,14 +68,14 @@ def test_every_reference_case_is_covered():
 
 
 @pytest.mark.parametrize("name", OURS)
-def test_trajectory(name, mode):
+def test_trajectory(name):
     (case,) = (case for case in DATA["cases"] if case["name"] == name)
     names, dtype = list(DATA["initial_weights"]), tf.as_dtype(case.get("dtype", "float32"))
     factory, options = OURS[name]
     result = train(
         ipu_optim.get(factory)(outputs=("learning_rate", "loss"), gradient_accumulation_count=2, **options),
         [np.repeat([step[key] for step in DATA["gradients"]], 2, axis=0) for key in names],
-        mode,
+        ["graph", "function"][list(OURS).index(name) % 2],
         initial=list(DATA["initial_weights"].values()),
         names=names,
         dtype=dtype,

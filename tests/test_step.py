@@ -140,8 +140,8 @@ def test_expose_overflow_keeps_the_rest_of_set_all():
     behaviour = config.floating_point_behaviour
     behaviour.set_all = True
     ipu_optim.expose_overflow(config)
-    assert (behaviour.nanoo, behaviour.oflo, behaviour.set_all) == (True, False, False)
-    assert (behaviour.inv, behaviour.div0, behaviour.esr.name) == (True, True, "ON")
+    assert (behaviour.nanoo, behaviour.oflo, behaviour.inv, behaviour.set_all) == (True, False, False, False)
+    assert (behaviour.div0, behaviour.esr.name) == (True, "ON")
 
 
 def test_without_skipping_a_nan_shows(mode):
@@ -165,6 +165,12 @@ def test_signatures_of_real_programs(outputs, returns, mode):
     assert result.w == -1
 
 
+@pytest.mark.parametrize(("key", "value"), [("loss_scael", 128), ("loss_scale", 0), ("loss_scale", NAN)])
+def test_a_bad_option_is_named(key, value):
+    with pytest.raises(ConfigError, match=f"^{key}: "):
+        sgd(1, **{key: value})
+
+
 def test_too_few_outputs(mode):
     with pytest.raises(ConfigError, match="returns only 1"):
         train(sgd(outputs=("learning_rate", "loss")), [[1]], mode)
@@ -172,7 +178,7 @@ def test_too_few_outputs(mode):
 
 def test_outputs_in_the_wrong_order(mode):
     with pytest.raises(ValueError, match="position that outputs gives"):
-        train(sgd(outputs=("learning_rate", "loss")), [[1]], mode, extra=[np.float32([1])])
+        train(sgd(outputs=("learning_rate", "loss")), [[1]], mode, returns=lambda loss: (loss, tf.constant(0.1)))
 
 
 @pytest.mark.parametrize(("scaling", "expected"), [("none", -1), ("linear", -4), ("sqrt", -2)])

@@ -25,6 +25,7 @@ def self_scaling_base() -> Any:
     members = {name: inspect.getattr_static(plain, name) for name in overridden.intersection(dir(plain))}
     for name in ("__dict__", "__weakref__", "__module__", "__doc__", "__abstractmethods__", "_abc_impl"):
         members.pop(name, None)
+    members.pop("_serialize_to_tensors", None)  # A checkpoint calls it on any class that so much as names it.
     # Graphcore's Keras looks inside a LossScaleOptimizer, to check the optimizer that it wraps.
     return type(scaling)("SelfScalingOptimizer", (scaling,), {**members, "_optimizer": None})
 
@@ -53,10 +54,19 @@ def model_being_loaded() -> Any:
 
     It revives the optimizer's variables, and then drops them for a fresh optimizer without handing them over.
     """
+    return (_locals_of("saved_model.load", "load") or {}).get("model")
+
+
+def saving_without_state() -> bool:
+    """Whether the caller is tf-keras writing a `.keras` file, which passes over optimizers of the older family."""
+    return _locals_of("saving.saving_lib", "save_model") is not None
+
+
+def _locals_of(module: str, function: str) -> dict[str, Any] | None:
     frame: Any = sys._getframe()
     while frame is not None:
-        if frame.f_code.co_name == "load" and frame.f_globals["__name__"].endswith("saved_model.load"):
-            return frame.f_locals.get("model")
+        if frame.f_code.co_name == function and frame.f_globals.get("__name__", "").endswith(module):
+            return frame.f_locals
         frame = frame.f_back
     return None
 

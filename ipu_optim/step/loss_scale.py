@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from dataclasses import dataclass
 from typing import Any, Mapping
@@ -15,7 +16,8 @@ from ipu_optim.errors import ConfigError
 from ipu_optim.schema import Count, option
 
 Scale = Annotated[float, msgspec.Meta(ge=2.0**-40, le=2.0**40)]
-"""Within these bounds the squares of scaled gradients stay inside float32's range."""
+
+_WRAPPERS = re.compile(r"(tensorflow|keras|tf_keras)\..*\.loss_scale_optimizer")
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ def wrapped_by_another_scaler() -> bool:
     """
     frame: Any = sys._getframe()
     while frame is not None:
-        if frame.f_code.co_filename.endswith("loss_scale_optimizer.py"):
+        if _WRAPPERS.fullmatch(frame.f_globals.get("__name__", "")):
             return True
         frame = frame.f_back
     return False

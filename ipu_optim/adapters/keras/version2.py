@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any, Iterable, Mapping, NoReturn, Sequence
 
 import tensorflow as tf
 
 from ipu_optim._compat import keras as compat
 from ipu_optim.adapters.keras.binding import Binding, function_from
+from ipu_optim.errors import ConfigWarning
 
 _Base: Any = compat.self_scaling_base()
 _Schedule: Any = compat.keras.optimizers.schedules.LearningRateSchedule
@@ -91,6 +93,9 @@ class Optimizer(_Base):
         return self._binding.function.get_slot(var, slot_name)
 
     def get_config(self) -> dict[str, Any]:
+        if compat.saving_without_state():
+            message = "tf-keras leaves this optimizer's state out of a .keras file. Save as .h5 or as a SavedModel."
+            warnings.warn(message, ConfigWarning, stacklevel=2)
         return self._binding.get_config()
 
     @classmethod

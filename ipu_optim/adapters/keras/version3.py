@@ -77,7 +77,7 @@ class Optimizer(_Base):
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         if all(hasattr(w, "parent") for w in weights):  # From an HDF5 file, whose loader builds nothing first.
-            self.step.load({w.name.rpartition("/")[2]: w[...] for w in weights})
+            self.step.load({w.name.rpartition("/")[2]: _array(w) for w in weights})
         elif [tuple(w.shape) for w in weights] == [tuple(v.shape) for v in self.step.state.values()]:
             self.step.load(dict(zip(self.step.state, weights)))
         else:
@@ -97,3 +97,8 @@ class Optimizer(_Base):
     def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Optimizer:
         with keras.utils.custom_object_scope(custom_objects or {}):
             return cls(function_from(config))
+
+
+def _array(dataset: Any) -> Any:
+    """Read an HDF5 dataset. The format has no bfloat16, which it holds as plain pairs of bytes."""
+    return dataset[...].view(tf.bfloat16.as_numpy_dtype) if dataset.dtype.kind == "V" else dataset[...]
