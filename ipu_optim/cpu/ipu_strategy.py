@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from typing import Any, Callable, Mapping, Sequence
 
@@ -68,7 +69,7 @@ class IPUStrategyV1(tf.distribute.OneDeviceStrategy):
             system.scoped_ordinal.reset(token)
 
     def _as_program(self, fn: Any) -> Callable[..., Any]:
-        shares_batch = _reads_a_dataset(tf.compat.v1.get_default_graph())
+        shares_batch = _is_fed_from_outside(fn)
         is_function = hasattr(fn, "python_function")
         if not (is_function or tf.executing_eagerly()):
             return _program_of(fn, shares_batch)
@@ -79,6 +80,7 @@ class IPUStrategyV1(tf.distribute.OneDeviceStrategy):
             else:  # A concrete function, which its entry here must not keep alive.
                 body = _program_of(weakref.proxy(fn), shares_batch)
             signature = fn.input_signature if is_function else None
+            body = functools.partial(body)  # TensorFlow counts traces by code object, which all programs share.
             self._programs[fn] = (key, tf.function(body, input_signature=signature, autograph=False))
         return self._programs[fn][1]
 
@@ -108,8 +110,13 @@ def _refusing_float64(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _reads_a_dataset(graph: tf.Graph) -> bool:
-    return graph.building_function and any(op.type in functions.INFEEDS for op in graph.get_operations())
+def _is_fed_from_outside(fn: Any) -> bool:
+    """Whether this is a Keras model's step, or another function whose caller has read a dataset."""
+    graph = tf.compat.v1.get_default_graph()
+    return graph.building_function and (
+        isinstance(getattr(fn, "__self__", None), tf.keras.Model)
+        or any(op.type in functions.INFEEDS for op in graph.get_operations())
+    )
 
 
 class _KerasExtension:

@@ -22,7 +22,8 @@ PROGRAM = """
     import beside, ipu_optim
 
     assert pipelining_ops is ipu.ops.pipelining_ops is importlib.import_module("tensorflow.python.ipu.pipelining_ops")
-    assert CrossReplicaOptimizer is cross_replica_optimizer.CrossReplicaOptimizer is ipu.optimizers.CrossReplicaOptimizer
+    assert CrossReplicaOptimizer is cross_replica_optimizer.CrossReplicaOptimizer
+    assert CrossReplicaOptimizer is ipu.optimizers.CrossReplicaOptimizer
     assert ipu is ipu_optim.ipu
     for statement in ("import tensorflow.python.ipu.serving", "from tensorflow.python.ipu.utils import absent"):
         try:
