@@ -48,7 +48,7 @@ def from_config(
     """
     from ipu_optim.config.loading import load
 
-    sizes = {"total_steps": total_steps, "num_examples": num_examples}
+    sizes: dict[str, Any] = {"total_steps": total_steps, "num_examples": num_examples}
     loaded = load(source, dialect=dialect, key=key, base=base, overrides=overrides, **sizes)
     for message in (*loaded.warnings, *loaded.trainer_only):
         warnings.warn(message, ConfigWarning, stacklevel=2)

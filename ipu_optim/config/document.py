@@ -10,7 +10,7 @@ from ipu_optim.schema import brief, key_of
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 50
 MAX_VALUES = 200_000
-"""Counted after aliases and merges are expanded."""
+"""Counted after aliases and merges are expanded. In YAML, each 100 characters of a text count as one more."""
 
 KeyPath = Tuple[str, ...]
 """The keys from the top down, each folded."""

@@ -42,7 +42,7 @@ def _fields(loaded: Loaded, name: str, record: Any) -> Iterator[Row]:
     changed = record.to_config()
     in_epochs = {field.name: field.metadata.get("epochs") for field in dataclasses.fields(record)}
     for key, value in {**changed, **vars(record)}.items():
-        paths = [(name, key), (name, in_epochs.get(key) or key)]
+        paths: list[tuple[str, ...]] = [(name, key), (name, in_epochs.get(key) or key)]
         if key in changed or (name, key) == ("moving_average", "decay"):  # From a shorthand, or from the run's length.
             paths += [(name,), ("total_steps",)] if key == "decay_steps" else [(name,)]
         found = [loaded.origins[path] for path in paths if path in loaded.origins]

@@ -192,6 +192,7 @@ WARNED = [
     (GARDEN, ["runtime={loss_scale: 128}"], "runtime.loss_scale: 128 is not used"),
     (GARDEN, ["trainer.optimizer_config.optimizer.adamw={}"], "weight_decay_rate 0, gradient_clip_norm 1.*base="),
     (DEEPMD, ["training.acc_freq=2"], "training.acc_freq: 2 is not honoured"),
+    ({"adam": True, "learning_rate_file": "lr.log"}, [], "learning_rate is not set.*default of 1"),
     (RETURNN, ["gradient_noise=0.1"], "gradient_noise: 0.1 is not honoured"),
     (RETURNN, ["gradient_nan_inf_filter=true"], "skips the whole update"),
     (RETURNN, ["momentum=0.5"], "momentum: 0.5 is not used by nadam"),

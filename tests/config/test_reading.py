@@ -131,6 +131,7 @@ REFUSED = [
     ("a.config", "#!rnn.py\nlearning_rate = 0.1\n", "never runs code"),
     ("a.yaml", "#" * (MAX_BYTES + 1), "larger than 1,000,000 bytes"),
     ("a.yaml", BOMB, "more than 200,000 values"),
+    ("a.yaml", f"a: &a {'x' * 500_000}\nb: [{'*a, ' * 1000}]", "line 2: .*more than 200,000 values"),
     ("a.yaml", CHAIN, "more than 50 levels"),
     ("a.yaml", "a: " + "[" * 400_000, "more than 50 levels"),
     ("a.json", '{"a":' * 100_000, "more than 50 levels"),
@@ -152,7 +153,7 @@ def test_refusals_name_the_file_the_line_and_the_cause(name, content, message, w
 
 def test_reading_runs_no_code(write, tmp_path):
     path = write("a.yaml", f"optimizer: adam\nx: !!python/object/apply:os.mkdir ['{tmp_path / 'made'}']\n")
-    with pytest.raises(ConfigError, match="line 2: the tag !!python/object/apply:os.mkdir is not read"):
+    with pytest.raises(ConfigError, match=r"line 2: the tag !!python/object/apply:os\.mkdir is not read"):
         from_config(path)
     assert not (tmp_path / "made").exists()
 

@@ -60,7 +60,7 @@ def translate(config: Section, request: Request) -> dict[str, Any]:
     optimizer.declare({"weight_decay": (NonNegative, 0.001 if decays else 0)}).check_closed()
     if training["acc_freq"] > 1:
         training.warn("acc_freq", "is not honoured. To accumulate gradients, pass gradient_accumulation_count.")
-    options = {
+    options: dict[str, Any] = {
         "optimizer": holder.trace(name, key),
         "beta1": optimizer.take("adam_beta1"),
         "beta2": optimizer.take("adam_beta2"),

@@ -256,7 +256,7 @@ def _warmup(part: Section) -> dict[str, Any] | None:
         return None
     kind = part.choice("type", _WARMUPS)
     block = _block(part, kind, _WARMUPS[kind])
-    ramp = {"steps": block.take("warmup_steps"), "mode": "join"}
+    ramp: dict[str, Any] = {"steps": block.take("warmup_steps"), "mode": "join"}
     if kind == "linear":
         ramp["initial"] = block.take("warmup_learning_rate")
     else:
@@ -303,7 +303,7 @@ def _loss_scale(runtime: Section) -> Traced | None:
     """Model Garden scales the loss only in float16, and then dynamically unless told otherwise."""
     runtime.declare({"loss_scale": (Any, None), "mixed_precision_dtype": (str, "")})
     if runtime["mixed_precision_dtype"].lower() == "float16":
-        scale = runtime["loss_scale"] if "loss_scale" in runtime else "dynamic"
+        scale = "dynamic" if runtime["loss_scale"] is None else runtime["loss_scale"]
         return runtime.trace(scale, "loss_scale", "mixed_precision_dtype")
     if "loss_scale" in runtime:
         runtime.warn("loss_scale", "is not used, as in Model Garden: mixed_precision_dtype is not float16.")

@@ -20,7 +20,7 @@ def recognises(data: Mapping[Any, Any]) -> bool:
 
 
 def translate(config: Section, request: Request) -> dict[str, Any]:
-    options = {}
+    options: dict[str, Any] = {}
     for key in map(fold, config.data):
         value = config.raw(key)
         if key in _RECORDS and isinstance(value, dict):

@@ -94,6 +94,8 @@ def translate(config: Section, request: Request) -> dict[str, Any]:
     }
     options.update({ours: unless_zero(config, theirs) for theirs, ours in _CLIPPING.items()})
     if not request.has_rate:
+        if not config.mentions("learning_rate"):
+            config.warn("learning_rate", "is not set, so it is RETURNN's default of 1.")
         options["learning_rate"] = config.trace(config["learning_rate"] * multiplier.value, "learning_rate", multiplier)
     if config["accum_grad_multiple_step"] > 1:
         options.update(gradient_accumulation_count=config.take("accum_grad_multiple_step"), reduction="sum")

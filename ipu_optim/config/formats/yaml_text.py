@@ -27,6 +27,8 @@ def parse(text: str, source: str) -> Any:
     except yaml.MarkedYAMLError as error:
         lines = text.split("\n")
         line = min(error.problem_mark.line, len(lines) - 1) if error.problem_mark else 0
+        if "nesting depth" in str(error.problem):  # Newer parsers look ahead, and meet a limit of their own first.
+            too_deep(Place(source, line + 1))
         start = error.context_mark.line if error.context_mark else line
         context = f" ({error.context} from line {start + 1})" if start < line else ""
         found = f", at {lines[line].strip()[:40]!r}" if lines[line].strip() else ""
@@ -89,6 +91,7 @@ class _Builder:
         before = self._count
         self._spend(1, event)
         if isinstance(event, yaml.ScalarEvent):
+            self._spend(len(event.value) // 100, event)  # Or aliases of one long text could fill a disk.
             value = self._scalar(event)
         else:
             self._tag(event, _COLLECTION_TAGS)
