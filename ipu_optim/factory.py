@@ -140,7 +140,8 @@ class OptimizerFunction(Store):
 
     def _complete_state(self) -> None:
         """Give restored values their variables before the first update, so that they can be read or saved again."""
-        if tf.executing_eagerly() and (self._pending or self._awaits_restore()):
+        eager = tf.executing_eagerly() and set(self._steps) <= {None}
+        if eager and (self._pending or self._awaits_restore()):
             total = self._step().weight_total
             weights = {key: weight for (key, _), (weight, _) in self._pending.items() if weight is not total}
             self._create_state(list(weights.values()), any(name == accumulation.SLOT for _, name in self._pending))

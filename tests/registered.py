@@ -25,7 +25,8 @@ class OwnMomentum(v1.train.Optimizer):
 
     def apply_gradients(self, grads_and_vars, global_step=None, name=None):
         for gradient, weight in grads_and_vars:
-            velocity = tf.Variable(tf.zeros(weight.shape), name=weight.name.split(":")[0] + "/velocity")
+            name = weight.name.split(":")[0] + "/velocity"
+            velocity = v1.get_variable(name, weight.shape, initializer=v1.zeros_initializer(), trainable=False)
             weight.assign_sub(self.learning_rate * velocity.assign(0.5 * velocity + gradient))
 
 

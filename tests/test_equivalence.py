@@ -119,5 +119,5 @@ def test_a_registered_stock_optimizer_takes_its_own_steps(name, scratch_registry
     for x, y in zip(problem.x.reshape(-1, BATCH, WIDTH), problem.y.reshape(-1, BATCH, WIDTH)):
         optimizer.minimize(lambda x=x, y=y: mean_square(forward(tf.constant(x), weights), y), var_list=weights)
     function = ipu_optim.register("stock")(lambda rate: stock(rate))(0.1, loss_scale=512, gradient_accumulation_count=2)
-    ours = through_pipeline(function, problem, size=2, replicas=2, stages=2, mode="graph")
+    ours = through_optimizer(function, problem, BATCH // 2)
     assert_allclose(ours, [weight.numpy() for weight in weights], rtol=0, atol=1e-5)

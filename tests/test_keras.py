@@ -22,6 +22,7 @@ keras_3 = pytest.mark.skipif(not IS_KERAS_3, reason="concerns Keras 3")
 X = np.random.RandomState(0).randint(0, 5, (16, 3))  # Rows repeat, and their gradients are sparse.
 Y = np.random.RandomState(1).randn(16, 2).astype(np.float32)
 COSINE = {"schedule": "cosine", "initial": 0.05, "decay_steps": 10}
+RECENT = hasattr(keras.optimizers, "AdamW")  # The optimizers were rewritten after Keras 2.6.
 FORMATS = ["model.keras", "model.h5"] if IS_KERAS_3 else ["saved_model", "model.h5"]
 
 
@@ -76,8 +77,8 @@ def test_fit_matches_stock_keras(options, stock):
     [
         ("SGD", {"momentum": 0.9}, "sgdm", {"rate_in_momentum": True}),
         ("Adam", {}, "adam", {"epsilon": 1e-7}),
-        ("RMSprop", {}, "rmsprop", {"epsilon": 1e-7, "initial_mean_square": 0, "epsilon_inside_root": IS_KERAS_3}),
-        ("Nadam", {}, "nadam", {"epsilon": 1e-7, "momentum_decay": 1 if IS_KERAS_3 else 0.004}),
+        ("RMSprop", {}, "rmsprop", {"epsilon": 1e-7, "initial_mean_square": 0, "epsilon_inside_root": RECENT}),
+        ("Nadam", {}, "nadam", {"epsilon": 1e-7, "momentum_decay": 1 if RECENT else 0.004}),
         pytest.param("AdamW", {}, "adamw", {"epsilon": 1e-7, "weight_decay": 0.004}, marks=keras_3),
     ],
 )

@@ -89,6 +89,11 @@ def test_a_tape_of_ones_own(program):
     assert program.read(weight) == -3
 
 
+def test_gradients_of_the_plain_loss_are_refused():
+    with pytest.raises(ValueError, match="scale_loss"):
+        sgd(1, loss_scale=8).optimizer().apply_gradients([(tf.constant(1.0), tf.Variable(0.0))])
+
+
 def test_its_own_accumulation_forgets_a_bad_window(program):
     weight, step = tf.Variable(0.0), tf.Variable(0, trainable=False)
     function = sgd(1, gradient_accumulation_count=2, loss_scale={"initial": 64}, global_step=step)

@@ -68,6 +68,11 @@ def test_a_master_weight_follows_an_assignment():
     assert_allclose(function.get_slot(weight, "master"), [1 - 1e-4, 5], rtol=1e-7)
 
 
+def test_patterns_see_the_name_of_the_weight_and_not_of_its_copy():
+    function = ipu_optim.adamw(1, weight_decay=0.5, exclude_from_weight_decay="^w$", master_weights=True)
+    assert_array_equal(value(run(function, np.zeros((1, 3)), tf.float16)), START)
+
+
 def test_a_constraint_holds_for_a_master_weight():
     weight = tf.Variable(np.float16(1), constraint=lambda w: tf.maximum(w, 0.5))
     sgd(1, master_weights=True).optimizer().apply_gradients([(tf.constant(3.0), weight)])

@@ -117,12 +117,12 @@ def test_stored_names_do_not_change(name, scratch_registry, tmp_path):
         "_CHECKPOINTABLE_OBJECT_GRAPH",
         "w",
         *(f"optimizer/{scalar}" for scalar in [*SCALARS, "beta1_power", "beta2_power"]),
-        *(f"w/.OPTIMIZER_SLOT/optimizer/{slot}" for slot in ["accumulator", "average", "m", "master", "v"]),
+        *(f"w/.OPTIMIZER_SLOT/optimizer/{slot}" for slot in ["micro_batch_sum", "average", "m", "master", "v"]),
     }
     with tf.Graph().as_default(), v1.Session() as session:
         Run(factory, session)
         assert {variable.op.name for variable in v1.global_variables()} == {
-            *["w", "w/accumulator", "w/average", "w/master", "w/master/Adam", "w/master/Adam_1"],
+            *["w", "w/micro_batch_sum", "w/average", "w/master", "w/master/Adam", "w/master/Adam_1"],
             *["beta1_power", "beta2_power"],
             *(f"ipu_optim/{scalar}" for scalar in SCALARS),
         }
@@ -165,6 +165,26 @@ def test_a_restored_average_can_be_swapped_in_without_training(tmp_path):
     with second.function.averaged_weights():
         assert_array_equal(second.weight, np.float16(average))
     assert_array_equal(second.train(GRADIENTS[4:]), first.train(GRADIENTS[4:]))
+
+
+def test_an_optimizers_slot_cannot_replace_the_average(scratch_registry):
+    def rule(learning_rate):
+        return ipu_optim.UpdateRule("Rule", lambda w, average: (w.value, average), {"average": 0.0})
+
+    function = ipu_optim.register("rule")(rule)(1, moving_average=0.5)
+    with pytest.raises(ValueError, match="rule has a slot named 'average'"):
+        function.optimizer().apply_gradients([(tf.constant(1.0), tf.Variable(0.0))])
+
+
+def test_an_optimizers_scalar_does_not_replace_a_counter(scratch_registry, tmp_path):
+    def rule(learning_rate):
+        scalars = {"applied_steps": (5.0, lambda scalars: scalars["applied_steps"])}
+        return ipu_optim.UpdateRule("Rule", lambda w: (w.value,), scalars=scalars)
+
+    function = ipu_optim.register("rule")(rule)(1)
+    function.optimizer().apply_gradients([(tf.constant(1.0), tf.Variable(0.0))])
+    saved = tf.train.load_checkpoint(tf.train.Checkpoint(o=function).write(str(tmp_path / "a")))
+    assert [saved.get_tensor(f"o/applied_steps{end}/.ATTRIBUTES/VARIABLE_VALUE") for end in ("", "_")] == [1, 5]
 
 
 def test_there_is_no_average_unless_asked_for():

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
+import tensorflow as tf
 from tensorflow.python.distribute import distribute_utils
+from tensorflow.python.ops import variable_scope
 
 from ipu_optim._compat.variables import Trackable
 
@@ -41,6 +43,11 @@ def is_optimizer_v2(optimizer: object) -> bool:
 def share_state(source: Any, target: Any) -> None:
     """Make two version 1 optimizers of one class use the same slots and counters."""
     target._slots, target._non_slot_dict = source._slots, source._non_slot_dict
+
+
+def forget_variable_names() -> None:
+    """Give the function that is being traced its own `get_variable` store, in which no name is taken yet."""
+    tf.compat.v1.get_default_graph().clear_collection(variable_scope._VARSTORE_KEY)
 
 
 def unannotated(method: Callable[..., Any]) -> Callable[..., Any]:

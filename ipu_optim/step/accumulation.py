@@ -11,7 +11,7 @@ from ipu_optim.backend import Accumulation, assume_equal_across_replicas
 from ipu_optim.step.options import Options
 from ipu_optim.step.store import Store
 
-SLOT = "accumulator"
+SLOT = "micro_batch_sum"
 
 
 def check_agreement(options: Options, outside: Accumulation) -> list[tf.Operation]:

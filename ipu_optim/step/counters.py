@@ -7,7 +7,6 @@ from typing import Sequence
 import tensorflow as tf
 
 from ipu_optim.backend import report
-from ipu_optim.step import variables
 from ipu_optim.step.options import Options
 from ipu_optim.step.store import Store
 
@@ -17,7 +16,7 @@ class Counters:
 
     def __init__(self, options: Options, store: Store) -> None:
         def scalar(name: str, value: float = 0, dtype: tf.DType = tf.int32) -> tf.Variable:
-            return store._keep(name, variables.create(f"ipu_optim/{name}", value, dtype))
+            return store._scalar(name, value, dtype)
 
         self._options = options
         dynamic = options.dynamic_scale

@@ -49,6 +49,9 @@ class Store(_compat.LazyTrackable):
             self._created[key] = self._keep(name, variables.create(f"ipu_optim/{name}", value, dtype))
         return self._created[key]
 
+    def _is_the_steps(self, name: str) -> bool:
+        return any(name == own for own, _ in self._created)
+
     def _keep_slot(self, weight: tf.Variable, name: str, slot: tf.Variable) -> tf.Variable:
         key = (id(weight), name)
         self._slots[key] = (weight, slot)  # Holding the weight keeps its id unique.

@@ -8,11 +8,13 @@ import tensorflow as tf
 
 from ipu_optim import _compat
 from ipu_optim.backend import building_for_sdk
-from ipu_optim.step import averaging, variables
+from ipu_optim.step import accumulation, averaging, variables
 from ipu_optim.step.algorithm import Algorithm
 from ipu_optim.step.options import Options
 from ipu_optim.step.rule import UpdateRule
 from ipu_optim.step.store import Store
+
+_MASTER = variables.MASTER_SUFFIX[1:]
 
 
 class Update:
@@ -24,7 +26,7 @@ class Update:
 
     def __init__(self, algorithm: Algorithm, options: Options, store: Store) -> None:
         self._algorithm, self._options, self._store = algorithm, options, store
-        self._functions: dict[tuple[int, ...], Callable[..., Any]] = {}
+        self._functions: dict[tuple[int, ...], Any] = {}
         self._first_optimizer: Any = None
         self._other_state: dict[str, tf.Variable] = {}
         self._weights: dict[int, tf.Variable] = {}
@@ -35,8 +37,8 @@ class Update:
     def weights(self) -> list[tf.Variable]:
         return list(self._weights.values())
 
-    def function_for(self, weights: Sequence[tf.Variable]) -> Callable[..., Any]:
-        """Return a function of the rate and each weight's float32 gradient. Creates the state if need be."""
+    def function_for(self, weights: Sequence[tf.Variable]) -> Any:
+        """Return a concrete function of the rate and each weight's float32 gradient. Creates the state if need be."""
         key = (building_for_sdk(), *map(id, weights))
         if key not in self._functions:
             self._weights.update(zip(key[1:], weights))
@@ -50,6 +52,7 @@ class Update:
         return self._functions[key]
 
     def _trace(self, rate: tf.Tensor, gradients: Sequence[tf.Tensor], weights: Sequence[tf.Variable]) -> None:
+        _compat.forget_variable_names()
         with variables.creating_state() as created, tf.variable_creator_scope(self._reusing_state()):
             optimizer = self._algorithm.build(rate, self._options)
             self._first_optimizer = self._first_optimizer or optimizer
@@ -81,7 +84,7 @@ class Update:
         keep = self._options.master_weights
         if weight.dtype == tf.float32 or (computes_in_float32 and not keep):
             return weight
-        master = self._store._slot(weight, variables.MASTER_SUFFIX[1:])
+        master = self._store._slot(weight, _MASTER)
         value = tf.cast(weight, tf.float32)
         if keep:  # The copy follows the weight wherever that was initialized, restored or assigned.
             value = tf.where(tf.equal(tf.cast(master, weight.dtype), weight), master, value)
@@ -119,13 +122,20 @@ class Update:
     ) -> None:
         """Put what the optimizer created in the store: slots under their weights, the rest by name."""
         slots = set()
+        taken = {
+            accumulation.SLOT: True,
+            averaging.SLOT: self._options.moving_average,
+            _MASTER: any(target is not weight for weight, target in zip(weights, targets)),
+        }
         for name in optimizer.get_slot_names():
+            if taken.get(name):
+                raise ValueError(f"{self._algorithm.name} has a slot named {name!r}, as the step does. Rename it.")
             for weight, target in zip(weights, targets):
                 slot = optimizer.get_slot(target, name)
                 if slot is not None:
                     slots.add(id(self._store._keep_slot(weight, name, slot)))
         for name, variable in created:
             if id(variable) not in slots:
-                while name in self._other_state:
+                while name in self._other_state or self._store._is_the_steps(name):
                     name += "_"
                 self._other_state[name] = self._store._keep(name, variable)

@@ -35,8 +35,7 @@ class Binding(_compat.Trackable):
         self.function, self.options = function, function._options
         if self.options.outputs != ("loss",):
             schema.refuse("outputs", self.options.outputs, "Keras gives an optimizer only the loss. Remove it.")
-        self.scales = self.options.loss_scale != 1
-        if not self.scales and keras.mixed_precision.global_policy().name == "mixed_float16":
+        if self.options.loss_scale == 1 and keras.mixed_precision.global_policy().name == "mixed_float16":
             message = "Nothing scales the loss, so small float16 gradients will vanish. Set loss_scale='dynamic'."
             warnings.warn(message, ConfigWarning, stacklevel=4)
         self._step = function._step()
@@ -46,7 +45,7 @@ class Binding(_compat.Trackable):
             source = function._scalar("base_learning_rate", source)
         self.rate_variable = source if isinstance(source, tf.Variable) else None
         self._rate_options = dataclasses.replace(self.options, learning_rate=source)
-        self.gradients_are_scaled: bool | None = None
+        self._given_true_gradients = False
         self.weights: list[Any] = []
         self._waiting: Mapping[str, Any] | None = None
         self.state: dict[str, tf.Variable] = {}
@@ -66,11 +65,11 @@ class Binding(_compat.Trackable):
         return tf.convert_to_tensor(self._step.counters.loss_scale(), tf.float32)
 
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
-        self.gradients_are_scaled = True
+        self._given_true_gradients = False
         return self._step.scale_loss(loss)
 
     def unscale(self, gradients: Iterable[Any]) -> list[Any]:
-        self.gradients_are_scaled = False
+        self._given_true_gradients = True
         return [_times(gradient, 1 / self.loss_scale()) for gradient in gradients]
 
     def build(self, weights: Sequence[Any]) -> None:
@@ -96,13 +95,13 @@ class Binding(_compat.Trackable):
         pairs = list(grads_and_vars)
         self.build([weight for _, weight in pairs])
         factor = tf.distribute.get_strategy().num_replicas_in_sync  # Keras has divided the loss by it.
-        if self.scales and not self.gradients_are_scaled and intake.scales_loss(self._step):
-            if self.gradients_are_scaled is None:
-                raise ValueError(
-                    "loss_scale is set, but these gradients come from an unscaled loss. "
-                    "Differentiate optimizer.scale_loss(loss), computed inside the tape."
-                )
+        if self._given_true_gradients:
             factor = factor * self.loss_scale()
+        elif self._step.changes_loss and not self._step.has_seen_loss and intake.scales_loss(self._step):
+            raise ValueError(
+                "loss_scale is set, but these gradients come from an unscaled loss. "
+                "Differentiate optimizer.scale_loss(loss), computed inside the tape."
+            )
         if tf.is_tensor(factor) or factor != 1:
             pairs = [(_times(gradient, factor), weight) for gradient, weight in pairs]
         return intake.apply_gradients(
