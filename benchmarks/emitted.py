@@ -7,6 +7,8 @@ from typing import Any, Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
+from ipu_optim import backend
+
 
 def _is_collective(op: tf.Operation) -> bool:
     on_fallback = op.type == "Identity" and op.name.rpartition("/")[2].startswith("ipu_optim.sum")
@@ -26,7 +28,7 @@ def costs(
         weights = [tf.Variable(lambda shape=shape: tf.zeros(shape, dtype)) for shape in shapes]
         function = make(weights)
 
-        @tf.function(jit_compile=True, autograph=False)
+        @tf.function(jit_compile=backend() != "cpu", autograph=False)
         def step(tokens: tf.Tensor) -> None:
             graph = tf.compat.v1.get_default_graph()
             loss = tf.add_n([tf.reduce_sum(tf.cast(weight, tf.float32)) for weight in weights])

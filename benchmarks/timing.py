@@ -109,7 +109,8 @@ def summary(seconds: np.ndarray, baseline: np.ndarray) -> dict[str, Any]:
 
 
 def _flat(weights: Sequence[Any]) -> np.ndarray:
-    return np.concatenate([np.asarray(weight, np.float32).ravel() for weight in weights])
+    arrays = (weight.numpy() if hasattr(weight, "numpy") else weight for weight in weights)
+    return np.concatenate([np.ravel(np.asarray(x, np.float32)) for x in arrays])
 
 
 def _take_turns(contestants: Mapping[str, Contestant], effort: Effort) -> dict[str, list[float]]:

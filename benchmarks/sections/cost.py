@@ -20,6 +20,7 @@ _VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
 
 def run(effort: Effort) -> Iterator[Table]:
     weights = workloads.mlp(effort.smoke).weights
+    ipu_optim.expose_overflow(ipu_optim.ipu.config.IPUConfig())  # A dynamic scale asks for it, though nothing runs.
 
     def row(title: str, name: str, dtype: str = "float32", **options: Any) -> dict[str, Any]:
         function = ipu_optim.get(name)(learning_rate=workloads.RATE, **options)

@@ -37,7 +37,12 @@ def measure(layers: int, width: int, count: int, updates: int, replicas: int, ro
         contestant = device.factory(work, replicas=replicas)
     except Unavailable as reason:
         return str(reason)
-    tracing, program = timed(tf.function(contestant.run, autograph=False).get_concrete_function)
+
+    @tf.function(autograph=False)
+    def whole() -> None:
+        contestant.run()
+
+    tracing, program = timed(whole.get_concrete_function)
     first, *seconds = (timed(program)[0] for _ in range(rounds + 1))
     peak, graph = _resident_mb("VmHWM") - before, program.graph.as_graph_def()
     return {
