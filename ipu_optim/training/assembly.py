@@ -51,7 +51,9 @@ class Assembly:
             self.model = Model(self.task, self.data)
             self.newbob = self._newbob(given.get("learning_rate"))
         self._build_optimizer(given)
-        program.configure(self.task, share.replicas, self.skips, (options.seed + step + workers.index) % 2**31)
+        own_seed = (options.seed + step * workers.count + workers.index) % 2**31
+        tf.random.set_seed(own_seed)  # Stages that ignore their `seed` should at least not repeat each other.
+        program.configure(self.task, share.replicas, self.skips, own_seed)
         self.training = self._program(True, self.data.training(position))
         self.validation = self._program(False, self.data.validation()) if validates else None
         self.state = State(self.model.variables, self.function, self.newbob)
@@ -102,7 +104,7 @@ class Assembly:
 
 def _start_afresh(seed: int) -> None:
     """Give the task the random numbers and the layer names that it would get in a new process."""
-    if "keras" in sys.modules:
+    if "keras" in sys.modules or "tf_keras" in sys.modules:
         policy = tf.keras.mixed_precision.global_policy()
         tf.keras.backend.clear_session()
         tf.keras.mixed_precision.set_global_policy(policy)

@@ -15,7 +15,7 @@ from typing import Any, Iterator, Mapping, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from ipu_optim.training.errors import TrainingError
+from ipu_optim.training.errors import TrainingError, reason
 from ipu_optim.training.process import sync
 
 FORMAT_VERSION = 1
@@ -114,7 +114,7 @@ class Checkpoints:
         except (OSError, tf.errors.OpError) as error:
             shutil.rmtree(partial, ignore_errors=True)
             raise TrainingError(
-                f"Step {record.step} could not be saved in {self._folder}: {_reason(error)}. The earlier checkpoints "
+                f"Step {record.step} could not be saved in {self._folder}: {reason(error)}. The earlier checkpoints "
                 "are untouched. If the disk is full, free some space and run the same command again."
             ) from error
         self._records[path] = record
@@ -165,12 +165,7 @@ def _read(path: Path, with_tensors: bool = True) -> Checkpoint:
                 keys = sorted(set(reader.get_variable_to_shape_map()) - {VERSION_KEY, _RECORD_KEY})
                 return Checkpoint(path, record, {k: np.asarray(reader.get_tensor(k)) for k in keys if with_tensors})
     except DAMAGE as error:
-        raise _Damaged(_reason(error)) from error
+        raise _Damaged(reason(error)) from error
     raise TrainingError(
         f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade ipu-optim."
     )
-
-
-def _reason(error: Exception) -> str:
-    text = str(getattr(error, "message", None) or error)
-    return re.sub(r"\{\{.*?\}\}+|\[Op:\w+\].*", "", text, flags=re.DOTALL).strip().rstrip(".")

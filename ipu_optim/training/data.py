@@ -6,7 +6,7 @@ epoch alone, and the position in the data is one number: how many examples the r
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, Mapping, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -18,12 +18,13 @@ from ipu_optim.training.task import Task
 _SHUFFLE_BUFFER = 10_000
 _PROBED_EXAMPLES = 64
 _PREFETCH = 16
+_FEED_TYPES = ("float32", "float16", "int32", "int8", "uint8", "bool")
 
 
 class Share(NamedTuple):
     """One worker's share of each round of micro-batches."""
 
-    index: int
+    worker: int
     workers: int
     replicas: int
     """Of each worker."""
@@ -55,7 +56,7 @@ class Data:
         first = position // self.num_examples if self.repeats_itself else 0
         examples = tf.data.Dataset.range(first, 2**62).flat_map(epoch).skip(position - first * self.num_examples)
         batches = examples.batch(self._batch_size, drop_remainder=True).enumerate(position // self._batch_size)
-        return self._finish(batches.shard(self._share.workers, self._share.index)).prefetch(_PREFETCH)
+        return self._finish(batches.shard(self._share.workers, self._share.worker)).prefetch(_PREFETCH)
 
     @property
     def validation_rounds(self) -> int:
@@ -65,12 +66,12 @@ class Data:
     def validation(self) -> tf.data.Dataset:
         count = self.validation_rounds * self._share.workers * self._share.replicas
         batches = self._validation.repeat().take(count).enumerate()
-        return self._finish(batches.shard(self._share.workers, self._share.index)).repeat()
+        return self._finish(batches.shard(self._share.workers, self._share.worker)).repeat()
 
     def validation_mask(self) -> np.ndarray:
         """Say which of this worker's validation micro-batches are not mere filling."""
-        index, workers, replicas = self._share
-        return index + workers * np.arange(self.validation_rounds * replicas) < self.validation_batches
+        worker, workers, replicas = self._share
+        return worker + workers * np.arange(self.validation_rounds * replicas) < self.validation_batches
 
     def _set_up_validation(self, dataset: tf.data.Dataset, steps: int | None) -> None:
         dataset = dataset.take(steps * self._batch_size) if steps else dataset
@@ -112,13 +113,29 @@ def _is_dataset(source: Any) -> bool:
 
 def _as_dataset(key: str, source: Any) -> tf.data.Dataset:
     try:
-        dataset = source if _is_dataset(source) else tf.data.Dataset.from_tensor_slices(source)
+        dataset = source if _is_dataset(source) else tf.data.Dataset.from_tensor_slices(_narrowed(source))
     except (TypeError, ValueError, IndexError) as error:
         raise ConfigError(f"{key}: give a dataset, or a tuple or dict of arrays of one length ({error}).") from error
     for spec in tf.nest.flatten(dataset.element_spec):
         if not isinstance(spec, tf.TensorSpec) or not spec.shape.is_fully_defined():
             raise ConfigError(f"{key} has {spec}, but an IPU needs dense examples of one shape. Pad them.")
+        if spec.dtype.name not in _FEED_TYPES:
+            raise ConfigError(
+                f"{key} has {spec.dtype.name}, but an infeed carries only {', '.join(_FEED_TYPES)}. Cast it."
+            )
     return dataset
+
+
+def _narrowed(source: Any) -> Any:
+    """Give arrays of NumPy's default types the 32 bits that an IPU has, unless integers would change."""
+    if isinstance(source, Mapping):
+        return {key: _narrowed(part) for key, part in source.items()}
+    if isinstance(source, tuple):
+        return tuple(map(_narrowed, source))
+    array = np.asarray(source)
+    if array.dtype == np.int64 and (array == array.astype(np.int32)).all():
+        return array.astype(np.int32)
+    return array.astype(np.float32) if array.dtype == np.float64 else array
 
 
 def _size(key: str, dataset: tf.data.Dataset, stated: int | None = None) -> int:

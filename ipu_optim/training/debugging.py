@@ -43,7 +43,7 @@ class _Probe:
         def part(place: str, function: Callable[..., Any], *args: Any) -> Any:
             start = len(graph.get_operations())
             results = function(*args)
-            made = [tensor for op in graph.get_operations()[start:] for tensor in op.outputs]
+            made = [x for op in graph.get_operations()[start:] for x in op.outputs if op.type != "Placeholder"]
             self._places.update((tensor.name, (tensor, place)) for tensor in made if tensor.dtype.is_floating)
             return results
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import signal
 
 
@@ -15,3 +16,10 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, message: str, number: int = signal.SIGINT) -> None:
         super().__init__(message)
         self.signal = number
+
+
+def reason(error: Exception) -> str:
+    """Return an error's message without the stacks and op names that TensorFlow puts around it."""
+    text = str(getattr(error, "message", None) or error)
+    text = re.sub(r"\AGraph execution error:.*\n\n(?=\S)", "", text, flags=re.DOTALL)
+    return re.sub(r"\{\{.*?\}\}+|(\n\t \[\[|\[Op:).*", "", text, flags=re.DOTALL).strip().rstrip(".")

@@ -10,20 +10,20 @@ import signal
 import time
 import warnings
 from pathlib import Path
-from typing import Any, Callable, Iterable, Mapping, NamedTuple, NoReturn
+from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple, NoReturn
 
 import numpy as np
 import tensorflow as tf
 
 from ipu_optim import _compat
 from ipu_optim.backend import backend
-from ipu_optim.errors import ConfigWarning
+from ipu_optim.errors import ConfigError, ConfigWarning
 from ipu_optim.replicas.workers import Workers, connect
 from ipu_optim.training import debugging, reporting, stock
 from ipu_optim.training import settings as configs
 from ipu_optim.training.assembly import Assembly
 from ipu_optim.training.checkpoints import Checkpoint, Checkpoints, Record
-from ipu_optim.training.errors import Interrupted, TrainingError
+from ipu_optim.training.errors import Interrupted, TrainingError, reason
 from ipu_optim.training.process import StopRequest, locked
 from ipu_optim.training.team import gathered, together
 
@@ -72,11 +72,20 @@ def train(
     if not tf.executing_eagerly():
         raise TrainingError("train() builds its own programs. Call it in eager mode, outside any graph or function.")
     loaded = configs.load(config, settings, steps)
-    with connect(timeout) as workers, contextlib.ExitStack() as stack:
+    with _without_tensorflows_trace(), connect(timeout) as workers, contextlib.ExitStack() as stack:
         run = _Run(Path(run_dir), workers, reporting.Display(quiet or not workers.is_chief), on_validation)
         with configs.blaming(config):
             run.start(loaded, stack)
         return run.finish(stack.enter_context(StopRequest()))
+
+
+@contextlib.contextmanager
+def _without_tensorflows_trace() -> Iterator[None]:
+    """A device that refuses a program, or a dataset that fails, is no fault in this code."""
+    try:
+        yield
+    except tf.errors.OpError as error:
+        raise TrainingError(f"{type(error).__name__}: {reason(error)}.") from error
 
 
 class _Run:
@@ -101,6 +110,8 @@ class _Run:
         with together(workers):
             parts = self._parts = Assembly(config, workers, self._step, self._position)
             stack.callback(parts.close)
+            if self._hook and not parts.validation:
+                raise ConfigError("Tuning and on_validation need scores, but the task has no validation data.")
             self._introduce()
             if saved:
                 self._restore(saved)

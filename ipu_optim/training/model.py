@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import re
 import warnings
 from typing import Any, Callable, Mapping, Sequence
@@ -52,7 +53,8 @@ class Model:
 
         def adapted(number: int, stage: Stage) -> Stage:
             def run(*values: Any) -> list[Any]:
-                args, kwargs = list(values), {}
+                args = list(values)
+                kwargs: dict[str, Any] = {}
                 seed = args.pop(0) if number <= max(last_seeded, 0) else None
                 if number == 0:
                     args, kwargs = _spread(tf.nest.pack_sequence_as(spec, args))
@@ -78,13 +80,13 @@ class Model:
             if name in self._task.scores:
                 outputs.append(tf.reduce_mean(tf.cast(value, tf.float32)))
             elif value.shape.num_elements() == 1:
-                outputs.append(tf.reshape(value, []))
+                outputs.append(tf.cast(tf.reshape(value, []), tf.int32 if name == "global_step" else tf.float32))
             else:
                 schema.refuse("Task.outputs", names, f"the {name} has shape {value.shape}. Return one number for it.")
         return outputs
 
     def _trace(self, training: bool) -> tf.Graph:
-        stages, traces = self.stages(training), []
+        stages, traces = self.stages(training), itertools.count()
 
         def refuse_new(_: Any, **kwargs: Any) -> None:
             raise ConfigError(
@@ -93,8 +95,7 @@ class Model:
             )
 
         def forward(*values: Any) -> Any:
-            again = bool(traces) or not training
-            traces.append(True)
+            again = next(traces) > 0 or not training
             with tf.variable_creator_scope(refuse_new if again else lambda create, **kwargs: create(**kwargs)):
                 for stage in stages:
                     values = tuple(stage(*values))

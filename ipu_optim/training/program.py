@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ipu_optim.backend import api, expose_overflow
+from ipu_optim.backend import api, backend, expose_overflow
 from ipu_optim.factory import OptimizerFunction
 from ipu_optim.training.task import Task
 
@@ -60,16 +60,18 @@ class Program:
         def pipeline() -> None:
             api().pipelining_ops.pipeline(stages, infeed_queue=infeed, outfeed_queue=outfeed, **options)
 
-        @tf.function(autograph=False)
-        def run() -> None:
-            strategy.run(pipeline)
+        def launch() -> None:
+            with strategy.scope():
+                strategy.run(pipeline)
 
+        # The fallback runs a function of its own making, so only tracing the launch itself saves a second trace.
         with strategy.scope():
-            self._run = run.get_concrete_function()
+            (tf.function(launch, autograph=False) if backend() == "cpu" else pipeline).get_concrete_function()
+        self._launch = launch
 
     def run(self) -> dict[str, np.ndarray]:
         """Run once. Returns each output for each micro-batch, in the order of the infeed."""
-        self._run()
+        self._launch()
         with tf.device("/device:CPU:0"):
             values = self._outfeed.dequeue(wait_for_completion=True)
         return {name: value.numpy().astype(np.float64).ravel() for name, value in zip(self._names, values)}

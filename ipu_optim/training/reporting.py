@@ -6,6 +6,7 @@ import contextlib
 import json
 import math
 import os
+import re
 import socket
 import time
 from pathlib import Path
@@ -112,12 +113,12 @@ def write_history(run_dir: Path, history: list[dict[str, Any]]) -> None:
 
 
 def _cut_after(path: Path, step: int) -> None:
-    """Drop the entries after `step`, and any that a kill has left half written."""
+    """Drop the last entries if they come after `step`, and one that a kill has left half written."""
     with path.open("r+b") as file:
         end = position = 0
         for line in file:
             position += len(line)
-            with contextlib.suppress(ValueError, KeyError, TypeError):
-                if line.endswith(b"\n") and json.loads(line)["step"] <= step:
-                    end = position
+            entry = re.match(rb'{"step": (\d+), "kind"', line)
+            if line.endswith(b"\n") and not (entry and int(entry[1]) > step):
+                end = position
         file.truncate(end)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
+import re
 from dataclasses import dataclass
 from typing import Any, Mapping, Optional
 
@@ -72,6 +73,8 @@ class TuneOptions:
     study: str = option("ipu-optim", "The study's name in that database.")
 
     def __post_init__(self) -> None:
+        if not re.fullmatch(r"\w[\w.-]*", self.study):
+            refuse("tune.study", self.study, "it also names folders. Use letters, digits and '_.-'.")
         if self.population is not None and (self.sampler != "evolutionary" or self.population < 2):
             refuse("tune.population", self.population, "it needs sampler: evolutionary, and at least 2 trials.")
 
@@ -89,7 +92,7 @@ def tune_options(config: Mapping[str, Any]) -> TuneOptions:
     own = None if {"task", "task.name"} & set(options.space) else task.options_of(task.find(config["task"]["name"]))
     names = options.space["optimizer"].choices if "optimizer" in options.space else [config.get("optimizer")]
     known = ["optimizer", "task", "task.name", *(o.name for o in schema.options_of(Options))]
-    known += [o.name for name in names or () for o in registry.own_options(name)]
+    known += [o.name for name in names or () for o in registry.own_options(str(name))]
     known += [f"trainer.{o.name}" for o in schema.options_of(settings.TrainerOptions)]
     known += [f"task.{o.name}" for o in own or ()]
     for key in options.space:

@@ -83,7 +83,8 @@ def _moments(
     stored = {name: layout.slots.get(layout.weights[name], {}) for name in weights}
     if tf.executing_eagerly() and not function.get_slot_names():
         function._create_state([weights[name] for name in weights if stored[name]], accumulators=False)
-    options, loads = function._algorithm.values, []
+    options = function._algorithm.values
+    loads: list[Any] = []
     ours = set(function.get_slot_names()) - _FILLED_FROM_THE_WEIGHT
     theirs = {slot for slots in stored.values() for slot in slots} - _FILLED_FROM_THE_WEIGHT
     fix = "Choose the optimizer that wrote it, or take the weights alone (in a config, trainer.keep_moments: false)."

@@ -17,6 +17,10 @@ from ipu_optim.errors import ConfigError
 BUILT_IN = {"text": "ipu_optim.training.text:text"}
 FOR_THE_OPTIMIZER = ("loss", "learning_rate", "global_step", "weight")
 
+_LOGGED_BY_THE_TRAINER = (
+    *("step", "kind", "time", "epoch", "examples_per_second"),
+    *("loss_scale", "gradient_norm", "applied_steps", "skipped_steps", "consecutive_skipped_steps"),
+)
 _SET_BY_THE_TRAINER = (
     *("computational_stages", "optimizer_function", "repeat_count", "inputs", "infeed_queue", "outfeed_queue"),
     *("gradient_accumulation_count", "gradient_accumulation_dtype", "reduction_method"),
@@ -67,6 +71,8 @@ class Task:
         named = isinstance(names, (list, tuple)) and all(isinstance(name, str) for name in names)
         if not named or "loss" not in names or len(set(names)) < len(names):
             schema.refuse("Task.outputs", names, "give each output a name of its own, and call one of them 'loss'.")
+        for name in set(names).intersection(_LOGGED_BY_THE_TRAINER):
+            schema.refuse("Task.outputs", names, f"the logs have a {name!r} of their own. Choose another name.")
         for key in set(self.pipeline_options).intersection(_SET_BY_THE_TRAINER):
             schema.refuse(f"Task.pipeline_options.{key}", self.pipeline_options[key], "the trainer sets it. Remove it.")
 

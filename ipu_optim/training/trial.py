@@ -93,8 +93,7 @@ def _train(config: Mapping[str, Any], folder: Path, pipe: Connection) -> None:
         for descriptor in 1, 2:
             os.dup2(output.fileno(), descriptor)
     try:
-        score = train(config, run_dir=folder, on_validation=on_validation).best_score
-        outcome = Outcome(error="The task has no validation data." if score is None else None, score=score)
+        outcome = Outcome(train(config, run_dir=folder, on_validation=on_validation).best_score)
     except KeyboardInterrupt:
         outcome = Outcome()
     except Exception as error:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import json
 import os
+import shutil
 import sys
 import warnings
 from pathlib import Path
@@ -96,12 +98,15 @@ class _Study:
         fixed.update({key: str(each.choices) for key, each in options.space.items() if each.choices})
         self._setup = hashlib.sha256(json.dumps(fixed, sort_keys=True).encode()).hexdigest()[:16]
         changes = configs.differences(self._study.user_attrs.get("config", fixed), fixed)
-        if changes and self._trials(TrialState.COMPLETE, TrialState.PRUNED):
+        scored = self._trials(TrialState.COMPLETE, TrialState.PRUNED)
+        if changes and scored:
             problem = f"its scores came from another config: {changes}. Undo that, or use a new folder or name."
             schema.refuse("tune.study", options.study, problem)
         if self._study.direction.name != ("MAXIMIZE" if self._trainer.maximize else "MINIMIZE"):
             schema.refuse("trainer.maximize", self._trainer.maximize, "the study has the other direction. Start anew.")
         self._study.set_user_attr("config", fixed)
+        if not scored:  # Where nothing has worked yet, the fault was likely not in the values, and may be mended now.
+            self._study.set_user_attr("forgiven", [trial.number for trial in self._trials(TrialState.FAIL)])
 
     def recover(self) -> None:
         """Queue again the trials whose process was killed. A living one holds the lock on its folder's claim."""
@@ -117,15 +122,15 @@ class _Study:
 
     def run_trial(self, request: StopRequest) -> None:
         trial = self._study.ask()
+        if trial.user_attrs.get("setup", self._setup) != self._setup:  # It was queued for a config since changed.
+            self._study.tell(trial, state=TrialState.FAIL)
+            return
         with locked(self._claim(trial.number)):
-            # Seeded by the trial's number, so that neither a restart nor a second machine repeats earlier draws.
-            self._study.sampler = _sampler(self._options, trial.number)
-            trial.set_user_attr("setup", self._setup)
-            values = self._options.sample(trial)
+            values = self._sample(trial)
             twin = next((t for t in self._counted() if t.state.is_finished() and t.params == trial.params), None)
-            folder = (twin or trial).user_attrs.get("folder", f"trials/{self._options.study}-{trial.number:04d}")
-            trial.set_user_attr("values", values)
-            trial.set_user_attr("folder", folder)
+            folder = (twin or trial).user_attrs.get("folder") or self._new_folder(trial.number)
+            for key, value in {"setup": self._setup, "values": values, "folder": folder}.items():
+                trial.set_user_attr(key, value)
             if twin:
                 if twin.state == TrialState.FAIL:
                     trial.set_user_attr("error", twin.user_attrs["error"])
@@ -133,6 +138,7 @@ class _Study:
                 result = f"the same as trial {twin.number}"
             else:
                 result = self._train(trial, values, self._folder / folder, request)
+            shutil.rmtree(self._claim(trial.number), ignore_errors=True)
         described = "  ".join(f"{key} {f'{v:.4g}' if isinstance(v, float) else v}" for key, v in values.items())
         self._display.say(f"trial {trial.number}  {described}: {result}")
 
@@ -156,6 +162,22 @@ class _Study:
             raise TrainingError(f"No trial has succeeded. {reason}")
         self._display.say(f"The best {self._trainer.score} is {best.score:.5g}: see {self._folder / 'best.yaml'}")
         return best
+
+    def _sample(self, trial: Any) -> dict[str, Any]:
+        # Seeded by the trial's number, so that neither a restart nor a second machine repeats earlier draws.
+        self._study.sampler = _sampler(self._options, trial.number)
+        try:
+            return self._options.sample(trial)
+        except ValueError as error:
+            self._study.tell(trial, state=TrialState.FAIL)
+            fix = "Undo that, or use a new folder or name."
+            raise ConfigError(f"tune.space has changed in a way that the study cannot follow: {error} {fix}") from error
+
+    def _new_folder(self, number: int) -> str:
+        """A folder that an earlier study has left would be resumed, with its scores."""
+        name = f"trials/{self._options.study}-{number:04d}"
+        names = itertools.chain([name], (f"{name}.{suffix}" for suffix in itertools.count(2)))
+        return next(each for each in names if not (self._folder / each).exists())
 
     def _train(self, trial: Any, values: Mapping[str, Any], folder: Path, request: StopRequest) -> str:
         pruned_at: list[int] = []
@@ -182,14 +204,15 @@ class _Study:
 
     def _cancel(self, trial: Any) -> None:
         attributes = trial.user_attrs
-        if "folder" in attributes and attributes["setup"] == self._setup:  # It will resume from its checkpoint.
-            self._study.enqueue_trial(trial.params, {"folder": attributes["folder"]})
+        if "values" in attributes and "folder" in attributes:  # It will resume from its checkpoint.
+            self._study.enqueue_trial(trial.params, {key: attributes[key] for key in ("setup", "folder")})
         self._study.tell(trial.number, state=TrialState.FAIL)
 
     def _counted(self) -> list[Any]:
-        """Return the trials that use up `tune.trials`. Failures of a config that was since corrected do not."""
+        """Return the trials that use up `tune.trials`."""
         started = self._trials(TrialState.RUNNING, TrialState.COMPLETE, TrialState.PRUNED, TrialState.FAIL)
-        own = [trial for trial in started if trial.user_attrs.get("setup") == self._setup]
+        forgiven = self._study.user_attrs.get("forgiven", ())
+        own = [trial for trial in started if trial.number not in forgiven]
         return [trial for trial in own if trial.state != TrialState.FAIL or "error" in trial.user_attrs]
 
     def _trials(self, *states: TrialState) -> list[Any]:
@@ -216,7 +239,7 @@ def _open(options: search.TuneOptions, folder: Path, maximize: bool, stack: cont
                 fix = "Check tune.storage, and that the database's driver is installed."
                 raise ConfigError(f"The study's database cannot be opened: {cause}. {fix}") from None
     stack.callback(storage.engine.dispose)
-    direction = "maximize" if maximize else "minimize"
+    direction: Any = "maximize" if maximize else "minimize"
     return optuna.create_study(
         storage=storage, pruner=pruner, study_name=options.study, direction=direction, load_if_exists=True
     )
