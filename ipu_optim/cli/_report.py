@@ -58,7 +58,7 @@ def _origin(row: Row, loaded: Loaded) -> str:
 
 
 def _memory(out: Console, memory: dict[str, dict[str, float]]) -> None:
-    heading(out, "Optimizer state", "besides the weights and the pipeline's float32 gradient accumulators")
+    heading(out, "Optimizer state", "besides weights and gradient accumulators")
     if memory["float32"] == memory["float16"]:
         memory = {"": memory["float32"]}
     rows = []

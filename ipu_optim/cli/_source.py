@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from typing import TYPE_CHECKING, Any, Callable, Sequence, TypeVar
 
 import click
@@ -36,11 +38,19 @@ def source_options(command: Command) -> Command:
     return command
 
 
+def quiet_tensorflow() -> None:
+    """Keep TensorFlow's remarks on kernels and GPUs out of a command that trains nothing."""
+    if "tensorflow" not in sys.modules:
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+        os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+
+
 def load_source(file: str, settings: Sequence[str], optimizer: str | None, **arguments: Any) -> Loaded:
     from ipu_optim.config.translation import translate
 
     translation = translate(file, settings, overrides={"optimizer": optimizer} if optimizer else None, **arguments)
 
+    quiet_tensorflow()
     from ipu_optim.config.loading import build  # Only now, so that a mistake in the file need not wait for TensorFlow.
 
     return build(translation)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Sequence
 import click
 
 from ipu_optim.cli._errors import user_errors
+from ipu_optim.cli._source import quiet_tensorflow
 from ipu_optim.errors import ConfigError, suggest
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ def list(name: str | None) -> None:
     from ipu_optim import schema
     from ipu_optim.cli._display import columns, console, heading, shown
 
+    quiet_tensorflow()
     with user_errors():
         entries = _entries()
         if name is not None and name.lower() not in entries:

@@ -13,10 +13,12 @@ from ipu_optim.config.section import Origin, argument
 from ipu_optim.config.translation import Translation, translate
 from ipu_optim.errors import ConfigError
 from ipu_optim.factory import OptimizerFunction
+from ipu_optim.step.averaging import MovingAverage
 from ipu_optim.step.options import Options
 
 _SIZES = ("batch_size", "num_examples", "total_steps")
 """Native options that apps also have, for purposes of their own."""
+_ALL_DEFAULTS = {"loss_scale": "dynamic", "moving_average": MovingAverage().decay}
 
 
 class Loaded(NamedTuple):
@@ -31,7 +33,7 @@ class Loaded(NamedTuple):
 
     def to_config(self) -> dict[str, Any]:
         """Return the whole config in the native form."""
-        return {**self.function.to_config(), **self.sections}
+        return {**_tidy(self.function.to_config()), **self.sections}
 
 
 def load(source: Source, settings: Iterable[str] = (), **arguments: Any) -> Loaded:
@@ -47,6 +49,14 @@ def build(translation: Translation) -> Loaded:
         raise ConfigError(_located(str(error), translation)) from error.__cause__
     where = translation.source, translation.dialect
     return Loaded(function, *where, translation.sections, translation.origins, warnings, _trainer_only(translation))
+
+
+def _tidy(value: Any, key: str = "") -> Any:
+    """Spell values as a person would: step counts as whole numbers, and no empty mappings."""
+    if isinstance(value, dict):
+        return {inner: _tidy(item, inner) for inner, item in value.items()} or _ALL_DEFAULTS.get(key, {})
+    counts = key.endswith(("steps", "offset", "cooldown_start", "loss_scale"))
+    return int(value) if counts and isinstance(value, float) and value.is_integer() else value
 
 
 def _origins_of(origins: dict[KeyPath, tuple[Origin, ...]], key: str) -> tuple[Origin, ...]:
@@ -96,8 +106,8 @@ def _left_behind(translation: Translation, accepted: Iterable[str]) -> list[str]
 
 
 def _unread_options(translation: Translation) -> list[str]:
-    names = {o.name for o in schema.options_of(Options)} - set(_SIZES)
-    problem = f"is not read: the {translation.dialect} dialect has no such setting. Pass it as an override."
+    names = {"optimizer", *(o.name for o in schema.options_of(Options))} - set(_SIZES)
+    problem = f"is not read: the {translation.dialect} dialect has no such setting there. Pass it as an override."
     return [
         origin.place.says(f"{origin.key}: {schema.brief(origin.value)} {problem}")
         for origin in translation.unread

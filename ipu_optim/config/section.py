@@ -170,6 +170,7 @@ class Section:
             if meant:
                 self.refuse(key, f"there is no such setting. Did you mean {meant!r}?")
             self.warn(key, "is not honoured: it has no counterpart here.")
+            self.declare({key: (Any, None)})
         return self
 
     def check_open(self) -> Section:

@@ -30,7 +30,7 @@ class Translation(NamedTuple):
     replaced_optimizer: Any
     """The config's own optimizer, if the caller named one."""
     unread: tuple[Origin, ...]
-    """The top-level settings that a flat dialect does not know."""
+    """The top-level settings that the dialect does not know."""
     warnings: list[str]
 
 
@@ -77,8 +77,7 @@ def translate(
     for setting, place in changes:
         _override(options, origins, setting, place, name)
     sections = {section: options.pop(section) for section in native.SECTIONS if section in options}
-    flat = bool(dialects.DIALECTS[name].SETTINGS)
-    unread = config.trace(None, *config.undeclared()).origins if flat else ()
+    unread = config.trace(None, *config.undeclared()).origins if name != "native" else ()
     overridden = frozenset(setting.path[0] for setting, _ in changes)
     return Translation(document.source, name, options, sections, origins, overridden, replaced, unread, warnings)
 

@@ -172,3 +172,10 @@ assert "no such file" in CliRunner().invoke(main, ["explain", "absent.yaml"]).ou
 print(sorted({"tensorflow", "matplotlib"} & set(sys.modules)))
 """
     assert python("-c", script, cwd=tmp_path).stdout.strip() == "[]"
+
+
+def test_a_mistake_is_all_that_a_new_process_prints(tmp_path):
+    (tmp_path / "run.yaml").write_text("optimizer: adam\nlearning_rate: 0.1\nstate_dtype: {x: float16}\n")
+    done = python("-m", "ipu_optim", "explain", "run.yaml", cwd=tmp_path, check=False)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert re.fullmatch(r"Error: .*state_dtype.x.*\n", done.stderr), done.stderr

@@ -156,7 +156,7 @@ def _optimizer_config(config: Section, trainer: Section) -> Section:
     if "optimizer_config" in config:
         root = config.section("optimizer_config")
     elif isinstance(lookup(config.data, "optimizer", "optimizer"), dict):
-        root = config.section("optimizer")
+        root = config.declare({"optimizer": (Any, None)}).section("optimizer")
     elif "optimizer_config" not in trainer and any(key in config for key in _PARTS):
         root = config.declare(dict.fromkeys(("trainer", "task", "runtime"), (Any, None)))
     else:
