@@ -18,14 +18,14 @@ import tensorflow as tf
 from ipu_optim import _compat
 from ipu_optim.backend import backend
 from ipu_optim.errors import ConfigError, ConfigWarning
-from ipu_optim.replicas.workers import Workers, connect
+from ipu_optim.replicas.workers import Workers
 from ipu_optim.training import debugging, reporting, stock
 from ipu_optim.training import settings as configs
 from ipu_optim.training.assembly import Assembly
 from ipu_optim.training.checkpoints import Checkpoint, Checkpoints, Record
 from ipu_optim.training.errors import Interrupted, TrainingError, reason
 from ipu_optim.training.process import StopRequest, locked
-from ipu_optim.training.team import gathered, together
+from ipu_optim.training.team import gathered, joined, together
 
 OnValidation = Callable[[int, Mapping[str, float]], Any]
 
@@ -72,7 +72,7 @@ def train(
     if not tf.executing_eagerly():
         raise TrainingError("train() builds its own programs. Call it in eager mode, outside any graph or function.")
     loaded = configs.load(config, settings, steps)
-    with _without_tensorflows_trace(), connect(timeout) as workers, contextlib.ExitStack() as stack:
+    with _without_tensorflows_trace(), contextlib.ExitStack() as stack, joined(timeout) as workers:
         run = _Run(Path(run_dir), workers, reporting.Display(quiet or not workers.is_chief), on_validation)
         with configs.blaming(config):
             run.start(loaded, stack)

@@ -3,12 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from typing import Iterator, Sequence
 
 import numpy as np
 
-from ipu_optim.replicas.workers import Workers
+from ipu_optim.errors import WorkerError
+from ipu_optim.replicas.workers import Workers, connect
 from ipu_optim.training.errors import TrainingError
+
+_ABORT_SECONDS = 1.0
+
+
+@contextlib.contextmanager
+def joined(timeout: float) -> Iterator[Workers]:
+    try:
+        with connect(timeout) as workers:
+            yield workers
+    except WorkerError:
+        # TensorFlow 2.6 still reads a timed-out op's memory as it aborts, and crashes if a new op has taken that.
+        time.sleep(_ABORT_SECONDS)
+        raise
 
 
 def gathered(workers: Workers, numbers: Sequence[int]) -> np.ndarray:
@@ -23,6 +38,8 @@ def together(workers: Workers) -> Iterator[None]:
     """Wait for all workers at the end of the block. If it fails on one, it fails on all, with no timeout."""
     try:
         yield
+    except WorkerError:
+        raise
     except Exception:
         with contextlib.suppress(Exception):  # The first error is the one to tell of.
             gathered(workers, [1])
