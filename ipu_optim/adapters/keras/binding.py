@@ -80,7 +80,7 @@ class Binding(_compat.Trackable):
         plain = [variables.unwrap(weight) for weight in given.values()]
         chosen = {id(weight) for weight in variables.select(self.options.var_list, lambda: plain)}
         self.function._create_state([weight for weight in plain if id(weight) in chosen], accumulators=True)
-        loaded = dict(self.state)
+        loaded = dict(self.state)  # These have their saved values, or ones that were assigned since.
         self.weights = list((given if given.keys() >= known.keys() else {**known, **given}).values())
         self._track_state()
         if self._waiting:
@@ -112,7 +112,7 @@ class Binding(_compat.Trackable):
         return {**(self._waiting or {}), **{name: variable.numpy() for name, variable in self.state.items()}}
 
     def load(self, values: Mapping[str, Any]) -> None:
-        """Take all of a saved state or, with a warning as in Keras, none: the model's weights still load."""
+        """Take a saved state. One that does not fit gives a warning, as in Keras, so that the weights still load."""
         self._waiting = None
         if not self.weights and values.keys() > self.state.keys():  # The rest is loaded when it is built.
             self._waiting, values = values, {name: values[name] for name in self.state}
