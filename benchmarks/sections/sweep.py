@@ -13,7 +13,12 @@ from benchmarks.timing import Effort, Table, race
 def run(effort: Effort) -> Iterator[Table]:
     work = workloads.mlp(effort.smoke, updates=2)
 
-    def sweep(title: str, cases: Mapping[str, Mapping[str, Any]], tolerance: float | None = 0.02) -> Table:
+    def sweep(
+        title: str,
+        cases: Mapping[str, Mapping[str, Any]],
+        tolerance: float | None = 0.02,
+        work: workloads.Training = work,
+    ) -> Table:
         chosen = list(cases.items())[: 2 if effort.smoke else None]
         return race(
             f"Sweep: {title}",
@@ -32,7 +37,10 @@ def run(effort: Effort) -> Iterator[Table]:
         "float16, dynamic scale, master weights": {"dtype": "float16", "options": dynamic},
         "float16, fixed scale": {"dtype": "float16", "options": {"loss_scale": 1024}},
     }
-    yield sweep("precision", precisions, tolerance=0.25)  # A step of 0.001 is only a few of float16's.
+    # A smaller model, since TensorFlow 2.6 multiplies float16 matrices very slowly on a CPU. A wide tolerance,
+    # since a step of 0.001 is only a few of float16's.
+    small = work if effort.smoke else workloads.training((128, 64, 32, 10), work.micro_batch, work.count, work.updates)
+    yield sweep("precision, for an MLP 128-64-32-10", precisions, tolerance=0.3, work=small)
     splits = {
         f"{count} of {work.examples // count}": {"work": work._replace(count=count, micro_batch=work.examples // count)}
         for count in (16, 4, 64)
