@@ -13,22 +13,21 @@ from typing import Any
 
 from ipu_optim.backend import api as _api
 from ipu_optim.backend import backend, expose_overflow, install
-from ipu_optim.errors import ConfigError, ConfigWarning, IpuWarning, WorkerError
+from ipu_optim.errors import BackendError, ConfigError, ConfigWarning, IpuWarning, WorkerError
 
 __version__ = "0.1.0"
 
+_FACTORIES = ("adagrad", "adam", "adaml", "adamw", "lamb", "lars", "nadam", "rmsprop", "sgd", "sgdm")
 _LAZY = {
     "OptimizerFunction": "factory",
     "UpdateRule": "step.rule",
     "connect": "replicas.workers",
     "from_config": "config",
     **dict.fromkeys(["available", "get", "register"], "registry"),
-    **dict.fromkeys(
-        ["adagrad", "adam", "adaml", "adamw", "lamb", "lars", "nadam", "rmsprop", "sgd", "sgdm"], "optimizers"
-    ),
 }
 
 __all__ = [
+    "BackendError",
     "ConfigError",
     "ConfigWarning",
     "IpuWarning",
@@ -37,6 +36,7 @@ __all__ = [
     "expose_overflow",
     "install",
     "ipu",
+    *_FACTORIES,
     *_LAZY,
 ]
 
@@ -44,6 +44,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name == "ipu":
         return _api()
+    if name in _FACTORIES:
+        return __getattr__("get")(name)
     if name not in _LAZY:
         raise AttributeError(f"module 'ipu_optim' has no attribute {name!r}")
     importlib.import_module("ipu_optim.optimizers")  # The registry is never seen without the built-ins.

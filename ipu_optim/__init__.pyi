@@ -5,6 +5,7 @@ from ipu_optim.backend import backend as backend
 from ipu_optim.backend import expose_overflow as expose_overflow
 from ipu_optim.backend import install as install
 from ipu_optim.config import from_config as from_config
+from ipu_optim.errors import BackendError as BackendError
 from ipu_optim.errors import ConfigError as ConfigError
 from ipu_optim.errors import ConfigWarning as ConfigWarning
 from ipu_optim.errors import IpuWarning as IpuWarning

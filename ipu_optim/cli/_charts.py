@@ -46,7 +46,7 @@ def save_image(curve: Curve, rate_at: RateAt, title: str, path: str) -> None:
         from matplotlib.figure import Figure
         from matplotlib.ticker import FuncFormatter, MaxNLocator
     except ImportError as error:
-        raise click.ClickException("--plot needs matplotlib: pip install 'ipu-optim[plot]'") from error
+        raise click.ClickException("--plot needs matplotlib. Install it, or this package's plot extra.") from error
 
     figure = Figure(figsize=(8, 4.2), dpi=150, constrained_layout=True)
     axes = figure.subplots()

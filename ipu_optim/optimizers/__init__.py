@@ -1,11 +1,7 @@
-"""The built-in optimizers. Importing a module registers its factory."""
+"""The built-in optimizers. Importing this package imports each of its modules, which registers its factories."""
 
-from ipu_optim.optimizers.adagrad import adagrad
-from ipu_optim.optimizers.adam import adam, adaml, adamw
-from ipu_optim.optimizers.lamb import lamb
-from ipu_optim.optimizers.lars import lars
-from ipu_optim.optimizers.nadam import nadam
-from ipu_optim.optimizers.rmsprop import rmsprop
-from ipu_optim.optimizers.sgd import sgd, sgdm
+import importlib
+import pkgutil
 
-__all__ = ["adagrad", "adam", "adaml", "adamw", "lamb", "lars", "nadam", "rmsprop", "sgd", "sgdm"]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

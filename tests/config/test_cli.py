@@ -95,7 +95,7 @@ def test_plot(run, tmp_path, monkeypatch):
     peak = (columns[rows == rows.min()].mean() - columns.min()) / (columns.max() - columns.min())
     assert peak == pytest.approx(100 / 1100, abs=0.02)
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    assert "ipu-optim[plot]" in run("explain", NATIVE, "--plot", "rate.png", fails=True)
+    assert "plot extra" in run("explain", NATIVE, "--plot", "rate.png", fails=True)
 
 
 @pytest.mark.parametrize(
