@@ -7,6 +7,15 @@ from typing import Any
 import tensorflow as tf
 
 
+def without_tuning_thread(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Turn autotuning off, unless it was asked for. Recent versions wait up to a minute for its thread to end."""
+    options = tf.data.Options()
+    if not hasattr(options, "autotune") or dataset._options_attr.autotune.enabled:
+        return dataset
+    options.autotune.enabled = False
+    return dataset.with_options(options)
+
+
 def restart_iterator(iterator: Any, dataset: tf.data.Dataset) -> Any:
     """Point an iterator at the start of a dataset, keeping the handle that traced programs hold."""
     return tf.raw_ops.MakeIterator(dataset=dataset._variant_tensor, iterator=iterator._iterator_resource)

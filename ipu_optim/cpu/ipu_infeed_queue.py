@@ -38,6 +38,7 @@ class IPUInfeedQueue:
         if not 0 <= (prefetch_depth or 0) <= 255:
             raise ValueError(f"prefetch_depth is {prefetch_depth}: give 1 to 255.")
         self._ordinal = arguments.feed_ordinal(device_ordinal)
+        dataset = _compat.without_tuning_thread(dataset)
         self._dataset, self._initialized, self.dequeued = dataset, False, False
         self._refusal = verdict.feed_refusal("infeed", tf.nest.flatten(dataset.element_spec))
         self._in_graph = not (tf.executing_eagerly() or tf.inside_function())
