@@ -41,6 +41,11 @@ def python_function_of(function: Any) -> Callable[..., Any]:
     return autograph.convert(recursive=True, user_requested=True, conversion_ctx=enabled)(function.python_function)
 
 
+def converted_like_caller(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function that AutoGraph converts if it is converting the code around this call."""
+    return autograph.tf_convert(function, ag_ctx.control_status_ctx(), convert_by_default=False)
+
+
 def define(graph: tf.Graph) -> str:
     """Add a traced graph to the library of the graph around it, and return the function's name."""
     return str(control_flow_util_v2.create_new_tf_function(graph))

@@ -72,7 +72,7 @@ class IPUStrategyV1(tf.distribute.OneDeviceStrategy):
         shares_batch = _is_fed_from_outside(fn)
         is_function = hasattr(fn, "python_function")
         if not (is_function or tf.executing_eagerly()):
-            return _program_of(fn, shares_batch)
+            return _program_of(_compat.converted_like_caller(fn), shares_batch)
         key = system.state.configuration, shares_batch
         if fn not in self._programs or self._programs[fn][0] != key:
             if is_function:

@@ -78,6 +78,21 @@ def test_a_strategy_runs_a_concrete_function():
     assert ipu.ipu_strategy.IPUStrategy().run(function, args=(tf.constant(3),)) == 6
 
 
+def test_a_python_function_is_converted_like_the_function_that_runs_it():
+    def step(x):
+        if x > 0:
+            x = x * 10
+        return ipu.cross_replica_ops.cross_replica_sum(x)
+
+    @tf.function
+    def outer(x):
+        return strategy.run(step, args=(x,))
+
+    configure(2)
+    strategy = ipu.ipu_strategy.IPUStrategy()
+    assert [outer(tf.constant(x)).numpy() for x in (1, -1)] == [20, -2]
+
+
 def test_what_a_strategy_does_not_run():
     configure(1)
     strategy = ipu.ipu_strategy.IPUStrategy()
