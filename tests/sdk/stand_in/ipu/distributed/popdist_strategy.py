@@ -16,6 +16,9 @@ class _Extended(_DeviceReductions, mirrored_strategy.MirroredExtended):
     def _num_replicas_in_sync(self):
         return total_replicas
 
+    def _make_collective_ops(self, devices):
+        """TensorFlow 2.6 would start a thread pool here, which complains at exit."""
+
 
 class PopDistStrategy(_Strategy):
     _collective_key_base = 0
