@@ -31,11 +31,7 @@ def _forget_disabled_eager_mode() -> None:
     switches = context.context().context_switches.stack
     disabled = context.default_execution_mode == context.GRAPH_MODE and not context.executing_eagerly()
     if disabled and switches and switches[0].enter_context_fn is context.eager_mode:
-        switches[0] = switches[0]._replace(enter_context_fn=_enter_global_graph)
-
-
-def _enter_global_graph() -> Any:
-    return ops._default_graph_stack._GetGlobalDefaultGraph().as_default()
+        del switches[0]
 
 
 def is_loop_body(graph: tf.Graph) -> bool:

@@ -32,7 +32,7 @@ PROGRAM = """
             print(error)
 
     def stage(x):
-        return x * tf.get_variable("w", initializer=1.0)
+        return x * tf.Variable(1.0)
 
     def model():
         function = ipu_optim.sgdm(0.25, gradient_accumulation_count=4)
