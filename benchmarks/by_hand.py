@@ -10,6 +10,7 @@ import ipu_optim
 from benchmarks import device, workloads
 from benchmarks.timing import Contestant
 from benchmarks.workloads import BETA1, BETA2, RATE
+from ipu_optim._compat import unannotated
 
 
 def _fused_adam(weights: Sequence[tf.Variable], epsilon: float) -> Callable[[Sequence[tf.Tensor]], tf.Tensor]:
@@ -80,7 +81,8 @@ class _UnscalingAdam(tf.compat.v1.train.AdamOptimizer):
         super().__init__(RATE)
         self._scale, self._limit = scale, limit
 
-    def apply_gradients(self, grads_and_vars, global_step=None, name=None):  # noqa: ANN001, ANN202 (the SDK refuses any)
+    @unannotated
+    def apply_gradients(self, grads_and_vars: Any, global_step: Any = None, name: str | None = None) -> Any:
         gradients, weights = zip(*grads_and_vars)
         _, factor = _unscaling_and_clipping(gradients, self._scale, self._limit)
         return super().apply_gradients([(g * factor, w) for g, w in zip(gradients, weights)], global_step, name)

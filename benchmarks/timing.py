@@ -72,7 +72,8 @@ def race(
         updates: How many updates one run makes.
         examples: How many examples one update takes.
     """
-    contestants, rows, notes, right = {}, {}, list(notes), None
+    rows: dict[str, dict[str, Any]] = {}
+    contestants, notes, right = {}, list(notes), None
     for name, build in builders.items():
         try:
             building, contestant = timed(build)

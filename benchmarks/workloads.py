@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple, Sequence
 
 import numpy as np
@@ -37,7 +38,8 @@ def bert_update(smoke: bool) -> Update:
     return Update([0.02 * weight for weight in weights], [30 * gradient for gradient in gradients])
 
 
-class Training(NamedTuple):
+@dataclass(frozen=True)
+class Training:
     """Some updates of a ReLU classifier with Adam."""
 
     weights: list[np.ndarray]

@@ -46,8 +46,7 @@ class OptimizerFunction(Store):
     def pipeline_kwargs(self) -> dict[str, Any]:
         """The arguments of `pipeline()` that must agree with this function.
 
-        Micro-batches are summed in float32 and divided in the update. The pipeline's own mean would divide
-        each gradient in float16, where small ones vanish.
+        Micro-batches are summed in float32, and divided once in the update.
         """
         kwargs: dict[str, Any] = {"optimizer_function": self, "gradient_accumulation_dtype": tf.float32}
         count = self._options.gradient_accumulation_count

@@ -17,7 +17,7 @@ def run(effort: Effort) -> Iterator[Table]:
 
 def _compare(title: str, work: workloads.Training, effort: Effort, **options: Any) -> Table:
     count = work.count if options else None
-    makers = {
+    makers: dict[str, Any] = {
         workloads.OURS: lambda _: ipu_optim.adam(
             learning_rate=workloads.RATE, gradient_accumulation_count=count, **options
         ),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Iterator
 
 from benchmarks import by_hand, device, peers, workloads
@@ -14,7 +15,7 @@ def run(effort: Effort) -> Iterator[Table]:
         workloads.OURS: lambda: device.factory(work),
         "hand-written loop": lambda: by_hand.training(work),
         **peers.builders("training", work, effort),
-        "one whole batch": lambda: by_hand.training(work._replace(micro_batch=work.examples, count=1)),
+        "one whole batch": lambda: by_hand.training(replace(work, micro_batch=work.examples, count=1)),
     }
     yield race(
         f"Training an MLP with Adam: {work.count} micro-batches of {work.micro_batch}",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 from typing import Any, Iterator, Mapping
 
 import ipu_optim
@@ -42,10 +43,10 @@ def run(effort: Effort) -> Iterator[Table]:
     small = work if effort.smoke else workloads.training((128, 64, 32, 10), work.micro_batch, work.count, work.updates)
     yield sweep("precision, for an MLP 128-64-32-10", precisions, tolerance=0.3, work=small)
     splits = {
-        f"{count} of {work.examples // count}": {"work": work._replace(count=count, micro_batch=work.examples // count)}
+        f"{count} of {work.examples // count}": {"work": replace(work, count=count, micro_batch=work.examples // count)}
         for count in (16, 4, 64)
     }
     yield sweep("micro-batches, for one global batch", splits)
-    replicas = {str(n): {"work": work._replace(count=work.count // n), "replicas": n} for n in (1, 2, 4)}
+    replicas = {str(n): {"work": replace(work, count=work.count // n), "replicas": n} for n in (1, 2, 4)}
     yield sweep("replicas, for one global batch", replicas)
     yield sweep("pipeline schedule", {name: {"schedule": name} for name in ("Grouped", "Interleaved", "Sequential")})

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import inspect
-import sys
+import re
 from typing import Any
 
 import tensorflow as tf
+
+from ipu_optim._compat.stack import callers
 
 keras = tf.keras
 IS_KERAS_3 = hasattr(keras, "ops")
@@ -63,12 +65,8 @@ def saving_without_state() -> bool:
 
 
 def _locals_of(module: str, function: str) -> dict[str, Any] | None:
-    frame: Any = sys._getframe()
-    while frame is not None:
-        if frame.f_code.co_name == function and frame.f_globals.get("__name__", "").endswith(module):
-            return frame.f_locals
-        frame = frame.f_back
-    return None
+    frames = callers(f".*{re.escape(module)}")
+    return next((frame.f_locals for frame in frames if frame.f_code.co_name == function), None)
 
 
 def revived_variables(optimizer: Any, child: str) -> dict[str, tf.Variable]:

@@ -7,11 +7,11 @@ from typing import Any, Callable, Iterable
 import tensorflow as tf
 
 from ipu_optim._compat import unannotated
-from ipu_optim.backend import as_gradient, enclosing_accumulation
 from ipu_optim.replicas import parameter_servers
 from ipu_optim.step import intake, variables
 from ipu_optim.step.step import Step, Supplied
 from ipu_optim.step.store import Store
+from ipu_optim.target import as_gradient, enclosing_accumulation
 
 
 class StepOptimizer(tf.compat.v1.train.Optimizer):

@@ -7,11 +7,11 @@ from typing import Protocol, Sequence
 
 import tensorflow as tf
 
-from ipu_optim.backend import building_for_sdk
 from ipu_optim.errors import IpuWarning
 from ipu_optim.replicas import collectives, parameter_servers, strategy, workers
 from ipu_optim.replicas.device import DeviceReplicas
 from ipu_optim.replicas.processes import ProcessReplicas
+from ipu_optim.target import building_for_sdk
 
 
 class Replicas(Protocol):

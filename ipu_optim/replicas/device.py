@@ -7,7 +7,8 @@ from typing import Sequence
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.backend import api, on_host
+from ipu_optim.backend import api
+from ipu_optim.target import on_host
 
 
 class DeviceReplicas:

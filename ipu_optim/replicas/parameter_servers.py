@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import sys
-from typing import Any, Sequence
+from typing import Sequence
 
 import tensorflow as tf
 
@@ -15,11 +14,8 @@ def synchronous_replicas() -> int | None:
 
     It tells the optimizer that it wraps nothing, so the call stack is the only place where it shows.
     """
-    frame: Any = sys._getframe()
-    while frame is not None:
-        if frame.f_code.co_filename.endswith("sync_replicas_optimizer.py"):
-            return _compat.replicas_to_aggregate(frame.f_locals["self"])
-        frame = frame.f_back
+    for frame in _compat.callers(r"tensorflow\..*\.sync_replicas_optimizer"):
+        return _compat.replicas_to_aggregate(frame.f_locals["self"])
     return None
 
 

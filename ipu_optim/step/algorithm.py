@@ -9,10 +9,10 @@ import tensorflow as tf
 from typing_extensions import TypeAlias
 
 from ipu_optim import schema
-from ipu_optim.backend import building_for_sdk, outlined
 from ipu_optim.errors import ConfigWarning, suggest
 from ipu_optim.step.options import Options
 from ipu_optim.step.rule import UpdateRule
+from ipu_optim.target import building_for_sdk, outlined
 
 Optimizer: TypeAlias = tf.compat.v1.train.Optimizer
 

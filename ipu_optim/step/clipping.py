@@ -7,8 +7,8 @@ from typing import Sequence
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.backend import building_for_sdk
 from ipu_optim.step.options import Options
+from ipu_optim.target import building_for_sdk
 
 
 def norm(*tensors: tf.Tensor) -> tf.Tensor:

@@ -6,9 +6,9 @@ from typing import Sequence
 
 import tensorflow as tf
 
-from ipu_optim.backend import report
 from ipu_optim.step.options import Options
 from ipu_optim.step.store import Store
+from ipu_optim.target import report
 
 
 class Counters:

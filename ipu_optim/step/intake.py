@@ -8,12 +8,12 @@ from typing import Any, Iterable, Sequence
 import tensorflow as tf
 
 from ipu_optim import replicas, schema
-from ipu_optim.backend import enclosing_accumulation
 from ipu_optim.errors import ConfigWarning
 from ipu_optim.replicas import parameter_servers, strategy
 from ipu_optim.step import accumulation, variables
 from ipu_optim.step.loss_scale import wrapped_by_another_scaler
 from ipu_optim.step.step import Step, Supplied
+from ipu_optim.target import enclosing_accumulation
 
 
 def scales_loss(step: Step) -> bool:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-import sys
 from dataclasses import dataclass
 from typing import Any, Mapping
 
@@ -11,13 +9,13 @@ import msgspec
 import tensorflow as tf
 from typing_extensions import Annotated
 
-from ipu_optim import schema
+from ipu_optim import _compat, schema
 from ipu_optim.errors import ConfigError
 from ipu_optim.schema import Count, option
 
 Scale = Annotated[float, msgspec.Meta(ge=2.0**-40, le=2.0**40)]
 
-_WRAPPERS = re.compile(r"(tensorflow|keras|tf_keras)\..*\.loss_scale_optimizer")
+_WRAPPERS = r"(tensorflow|keras|tf_keras)\..*\.loss_scale_optimizer"
 
 
 @dataclass(frozen=True)
@@ -62,9 +60,4 @@ def wrapped_by_another_scaler() -> bool:
     The mixed-precision graph rewrite and `model.compile` put one around an optimizer without telling it,
     so the call stack is the only place where it shows.
     """
-    frame: Any = sys._getframe()
-    while frame is not None:
-        if _WRAPPERS.fullmatch(frame.f_globals.get("__name__", "")):
-            return True
-        frame = frame.f_back
-    return False
+    return any(_compat.callers(_WRAPPERS))

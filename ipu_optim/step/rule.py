@@ -6,8 +6,8 @@ from typing import Any, Callable, Collection, Mapping, NamedTuple, Sequence
 
 import tensorflow as tf
 
-from ipu_optim.backend import outlined
 from ipu_optim.step import variables
+from ipu_optim.target import outlined
 
 Scalars = Mapping[str, tf.Tensor]
 

@@ -7,12 +7,12 @@ from typing import Any, Callable, Sequence
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.backend import building_for_sdk
 from ipu_optim.step import accumulation, averaging, variables
 from ipu_optim.step.algorithm import Algorithm
 from ipu_optim.step.options import Options
 from ipu_optim.step.rule import UpdateRule
 from ipu_optim.step.store import Store
+from ipu_optim.target import building_for_sdk
 
 _MASTER = variables.MASTER_SUFFIX[1:]
 

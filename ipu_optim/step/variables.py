@@ -9,7 +9,7 @@ from typing import Any, Callable, Iterable, Iterator, Sequence
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.backend import strategy_device
+from ipu_optim.target import strategy_device
 
 MASTER_SUFFIX = "/master"
 
