@@ -58,7 +58,7 @@ def require_visible_overflow() -> None:
         behaviour = api().config.get_ipu_config()[0].floating_point_behaviour
         visible = behaviour.nanoo and not (behaviour.oflo or behaviour.inv)
     except RuntimeError:
-        visible, reason = _overflow_exposed, "the IPU is not configured yet, and by default it saturates float16"
+        visible, reason = overflow_was_exposed(), "the IPU is not configured yet, and by default it saturates float16"
     if not visible:
         warnings.warn(message(reason), IpuWarning, stacklevel=2)
 
