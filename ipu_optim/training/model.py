@@ -120,7 +120,7 @@ def named(found: Sequence[tf.Variable]) -> dict[str, tf.Variable]:
 
 
 def _takes(stage: Stage, name: str) -> bool:
-    return name in inspect.signature(stage).parameters
+    return name in inspect.signature(getattr(stage, "call", stage)).parameters  # A stage may be a Keras layer.
 
 
 def _spread(batch: Any) -> tuple[list[Any], dict[str, Any]]:

@@ -19,7 +19,7 @@ from rich.console import Console
 from ipu_optim.training.errors import TrainingError
 from ipu_optim.training.process import replace_text
 
-_SHORT = {"learning_rate": "rate", "loss_scale": "scale"}
+_FORMATS = {"learning_rate": "rate {:.5g}", "loss_scale": "scale {:.8g}", "examples_per_second": "{:,.0f} examples/s"}
 _LOGGED_ONLY = ("applied_steps", "skipped_steps", "consecutive_skipped_steps", "gradient_norm", "epoch")
 
 
@@ -50,7 +50,7 @@ class Display:
 
     def advance(self, step: int, values: Mapping[str, float]) -> None:
         if self._bar:
-            brief = {key: values[key] for key in ("loss", *_SHORT, "examples_per_second")}
+            brief = {key: values[key] for key in ("loss", *_FORMATS)}
             self._bar.update(self._task, completed=step, description=_describe(brief))
 
     def summary(self, kind: str, step: int, values: Mapping[str, float]) -> None:
@@ -60,7 +60,7 @@ class Display:
 
 def _describe(values: Mapping[str, float]) -> str:
     parts = [
-        f"{value:,.0f} examples/s" if key == "examples_per_second" else f"{_SHORT.get(key, key)} {value:.5g}"
+        _FORMATS[key].format(value) if key in _FORMATS else f"{key} {value:.5g}"
         for key, value in values.items()
         if key not in _LOGGED_ONLY
     ]

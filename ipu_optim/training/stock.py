@@ -37,6 +37,10 @@ class _Layout:
     def by_keras(self) -> bool:
         return "iter" in self.scalars
 
+    @property
+    def by_us(self) -> bool:
+        return "applied_steps" in self.scalars
+
 
 def warm_start(
     checkpoint: str | os.PathLike[str],
@@ -87,7 +91,12 @@ def _moments(
     loads: list[Any] = []
     ours = set(function.get_slot_names()) - _FILLED_FROM_THE_WEIGHT
     theirs = {slot for slots in stored.values() for slot in slots} - _FILLED_FROM_THE_WEIGHT
-    fix = "Choose the optimizer that wrote it, or take the weights alone (in a config, trainer.keep_moments: false)."
+    alone = "the weights alone (in a config, trainer.keep_moments: false)"
+    fix = f"Choose the optimizer that wrote it, or take {alone}."
+    understood = layout.by_us or theirs == {"momentum"} or theirs - {"vhat"} == {"m", "v"}
+    if not understood:
+        problem = f"its optimizer keeps {', '.join(sorted(theirs))}, so it is neither momentum nor Adam"
+        raise state.does_not_fit(prefix, [problem], f"Take {alone}.")
     if not theirs <= ours or not ours - {"vhat"} <= theirs:
         kept, needed = (", ".join(sorted(slots)) or "nothing" for slots in (theirs, ours))
         raise state.does_not_fit(prefix, [f"it keeps {kept} for each weight, and this optimizer {needed}"], fix)
@@ -103,11 +112,10 @@ def _moments(
         for slot in theirs.intersection(stored[name]):
             variable = function.get_slot(weight, slot)
             if variable is not None:
-                value = reader.get_tensor(stored[name][slot]).astype(np.float32) * np.float32(factor)
-                root = slot in ("v", "vhat") and variable.dtype == tf.float16  # That is how float16 stores squares.
-                if root and not stored[name][slot].startswith(state.SLOTS):
-                    value = np.sqrt(value)
-                loads.append((f"{name}/{slot}", variable, np.asarray(value, variable.dtype.as_numpy_dtype)))
+                value = np.asarray(reader.get_tensor(stored[name][slot]))
+                loads.append(
+                    (f"{name}/{slot}", variable, value if layout.by_us else _as_ours(value, variable, slot, factor))
+                )
 
     for name, variable in function._scalars.items():
         if name in ("beta1_power", "beta2_power") and layout.by_keras:
@@ -117,6 +125,12 @@ def _moments(
             loads.append((name, variable, _get(reader, layout.scalars.get(name, ""))))
     _check(prefix, loads, fix)
     return loads
+
+
+def _as_ours(value: np.ndarray, variable: tf.Variable, slot: str, factor: float) -> np.ndarray:
+    value = value.astype(np.float32) * np.float32(factor)
+    root = slot in ("v", "vhat") and variable.dtype == tf.float16  # That is how float16 slots store squares.
+    return np.asarray(np.sqrt(value) if root else value, variable.dtype.as_numpy_dtype)
 
 
 def _get(reader: Any, key: str) -> np.ndarray | None:
@@ -155,15 +169,19 @@ def _layout(reader: Any) -> _Layout:
         elif by_trainer:
             kind, _, name = key.partition("/")
             {state.WEIGHTS: layout.weights, state.SCALARS: layout.scalars}.get(f"{kind}/", {})[name] = key
-        elif last in _SAVER_SLOTS and any(owner.endswith(f"/{k}") or owner == k for k in keys):
-            # A slot that was created inside a variable scope has that scope in front of its weight's name.
-            weight = max((k for k in keys if owner == k or owner.endswith(f"/{k}")), key=len)
-            layout.slots.setdefault(weight, {})[_SAVER_SLOTS[last]] = key
+        elif last in _SAVER_SLOTS and _weight_behind(owner, keys):
+            layout.slots.setdefault(_weight_behind(owner, keys), {})[_SAVER_SLOTS[last]] = key
         else:
             layout.weights[key] = key
-            if last.endswith("_power"):
+            if last in ("beta1_power", "beta2_power", "applied_steps"):
                 layout.scalars[last] = key
     return layout
+
+
+def _weight_behind(owner: str, keys: set[str]) -> str:
+    """A slot that was created inside a variable scope has that scope in front of its weight's name."""
+    parts = owner.split("/")
+    return next((name for name in ("/".join(parts[i:]) for i in range(len(parts))) if name in keys), "")
 
 
 def _object_layout(nodes: Sequence[Any]) -> _Layout:

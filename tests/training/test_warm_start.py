@@ -81,6 +81,22 @@ def test_a_misfit_loads_nothing(tmp_path):
     assert not w.numpy().any()
 
 
+def test_state_that_is_not_understood_is_refused(tmp_path):
+    w, stock = tf.Variable([1.0], name="w"), v1.train.RMSPropOptimizer(0.1)
+    stock.apply_gradients([(tf.ones(1), w)])
+    tf.train.Checkpoint(w=w, optimizer=stock).write(str(tmp_path / "stock"))
+    with pytest.raises(TrainingError, match="neither momentum nor Adam"):
+        warm_start(tmp_path / "stock", [w], ipu_optim.rmsprop(0.1))
+
+
+def test_float16_moments_keep_their_meaning(tmp_path):
+    expected, w = saver_checkpoint(tmp_path, "adam"), tf.Variable(tf.zeros(3), name="model/w")
+    function = ipu_optim.adam(0.1, state_dtype="float16")
+    warm_start(tmp_path, [w], function)
+    function.optimizer().apply_gradients([(tf.constant(GRADIENTS[-1]), w)])
+    np.testing.assert_allclose(w.numpy(), expected, atol=1e-3)
+
+
 def test_a_new_run_starts_from_another(tmp_path):
     task = {"shuffle": "no"}
     run(tmp_path / "first", 25, task)  # Four epochs exactly, so the next run's data follows on.
