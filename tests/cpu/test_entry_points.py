@@ -69,6 +69,23 @@ def test_run_a_tensorflow_1_program_on_the_implicit_graph(tmp_path):
     assert last == "__main__ ['--help', 'x'] 0.5 (4, 2)"
 
 
+def test_eager_mode_may_be_disabled_after_it_was_used():
+    script = """
+        import tensorflow as tf
+        from ipu_optim import ipu
+
+        tf.constant(1)
+        tf.compat.v1.disable_eager_execution()
+        with tf.device("/device:IPU:0"):
+            (result,) = ipu.ipu_compiler.compile(lambda: tf.Variable(2.0) * 3)
+        ipu.config.IPUConfig().configure_ipu_system()
+        with tf.compat.v1.Session() as session:
+            session.run(tf.compat.v1.global_variables_initializer())
+            print(session.run(result))
+    """
+    assert python("-c", textwrap.dedent(script)).stdout.strip() == "6.0"
+
+
 def test_run_shows_the_scripts_own_traceback(tmp_path):
     script = write(tmp_path / "a.py", "import tensorflow as tf\nraise EOFError(hasattr(tf, 'Session'))")
     done = python("-m", "ipu_optim", "run", script, check=False)
