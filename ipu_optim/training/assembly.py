@@ -5,14 +5,17 @@ from __future__ import annotations
 import numbers
 import random
 import sys
+import warnings
 from typing import Any, Mapping
 
 import numpy as np
 import tensorflow as tf
 
 from ipu_optim.backend import api
-from ipu_optim.config import from_config
+from ipu_optim.config import loading
 from ipu_optim.config.dialects.native import SECTIONS
+from ipu_optim.config.translation import Translation
+from ipu_optim.errors import ConfigWarning
 from ipu_optim.replicas.workers import Workers
 from ipu_optim.schema import Count, convert, refuse
 from ipu_optim.training import program, settings, task
@@ -25,7 +28,9 @@ from ipu_optim.training.state import State
 class Assembly:
     """Everything that a run needs, set up to go on from `step`, after `position` examples."""
 
-    def __init__(self, config: Mapping[str, Any], workers: Workers, step: int, position: int) -> None:
+    def __init__(
+        self, config: Mapping[str, Any], translation: Translation, workers: Workers, step: int, position: int
+    ) -> None:
         self.options = options = settings.trainer_options(config)
         self.strategy = api().ipu_strategy.IPUStrategy(enable_dataset_iterators=False)
         _start_afresh(options.seed)
@@ -50,7 +55,7 @@ class Assembly:
         with self.strategy.scope():
             self.model = Model(self.task, self.data)
             self.newbob = self._newbob(given.get("learning_rate"))
-        self._build_optimizer(given)
+        self._build_optimizer(given, translation)
         own_seed = (options.seed + step * workers.count + workers.index) % 2**31
         tf.random.set_seed(own_seed)  # Stages that ignore their `seed` should at least not repeat each other.
         program.configure(self.task, share.replicas, self.skips, own_seed)
@@ -77,7 +82,7 @@ class Assembly:
             refuse("learning_rate", rate, "trainer.newbob takes the place of a schedule. Give the first rate.")
         return Newbob(rate, **self.options.newbob.to_config())  # type: ignore[arg-type]
 
-    def _build_optimizer(self, given: dict[str, Any]) -> None:
+    def _build_optimizer(self, given: dict[str, Any], translation: Translation) -> None:
         outputs = [name if name in task.FOR_THE_OPTIMIZER else None for name in self.task.outputs]
         stated = given.get("outputs", [])
         stated = [stated] if isinstance(stated, str) else stated
@@ -89,7 +94,11 @@ class Assembly:
             "batch_size": self.examples_per_step,
         }
         rate = {"learning_rate": self.newbob.learning_rate} if self.newbob else {}
-        self.function = from_config({**lengths, **given, "outputs": outputs, **rate}, dialect="native")
+        options = {**lengths, **given, "outputs": outputs, **rate}
+        loaded = loading.build(translation._replace(options=options, warnings=[]))  # Its own were given on reading.
+        for message in loaded.warnings:
+            warnings.warn(message, ConfigWarning, stacklevel=2)
+        self.function = loaded.function
         self.skips, self.averages = self.function._options.skips, bool(self.function._options.moving_average)
         if self.options.allow_nonfinite_loss and not self.skips:
             refuse("trainer.allow_nonfinite_loss", True, "such a step would ruin the weights. Set skip_nonfinite too.")

@@ -11,7 +11,7 @@ from typing import Any, Mapping, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from ipu_optim import schema
+from ipu_optim import _compat, schema
 from ipu_optim.errors import ConfigError
 from ipu_optim.training.task import Task
 
@@ -143,7 +143,7 @@ def _size(key: str, dataset: tf.data.Dataset, stated: int | None = None) -> int:
     if size == tf.data.INFINITE_CARDINALITY:
         raise ConfigError(f"{key} never ends. Give one epoch, without repeat(): the trainer repeats it.")
     if size == tf.data.UNKNOWN_CARDINALITY:
-        size = stated or int(dataset.reduce(np.int64(0), lambda count, _: count + 1))
+        size = stated or int(_compat.without_tuning_thread(dataset).reduce(np.int64(0), lambda count, _: count + 1))
     if size == 0:
         raise ConfigError(f"{key} has no examples. Check its files and filters.")
     if stated not in (None, size):
@@ -154,8 +154,10 @@ def _size(key: str, dataset: tf.data.Dataset, stated: int | None = None) -> int:
 def _repeats_itself(dataset: tf.data.Dataset) -> bool:
     """Whether two passes over a dataset start with the same examples."""
 
+    probe = _compat.without_tuning_thread(dataset.take(_PROBED_EXAMPLES))
+
     def start() -> list[Any]:
-        examples = [tensor.numpy() for tensor in tf.nest.flatten(list(dataset.take(_PROBED_EXAMPLES)))]
+        examples = [tensor.numpy() for tensor in tf.nest.flatten(list(probe))]
         return [np.asarray(example).tobytes() for example in examples]
 
     return start() == start()

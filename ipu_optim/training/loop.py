@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 import os
 import signal
@@ -17,6 +16,7 @@ import tensorflow as tf
 
 from ipu_optim import _compat
 from ipu_optim.backend import backend
+from ipu_optim.config.translation import Translation
 from ipu_optim.errors import ConfigError, ConfigWarning
 from ipu_optim.replicas.workers import Workers
 from ipu_optim.training import debugging, reporting, stock
@@ -71,11 +71,11 @@ def train(
     """
     if not tf.executing_eagerly():
         raise TrainingError("train() builds its own programs. Call it in eager mode, outside any graph or function.")
-    loaded = configs.load(config, settings, steps)
+    loaded, translation = configs.load(config, settings, steps)
     with _without_tensorflows_trace(), contextlib.ExitStack() as stack, joined(timeout) as workers:
         run = _Run(Path(run_dir), workers, reporting.Display(quiet or not workers.is_chief), on_validation)
         with configs.blaming(config):
-            run.start(loaded, stack)
+            run.start(loaded, translation, stack)
         return run.finish(stack.enter_context(StopRequest()))
 
 
@@ -97,7 +97,7 @@ class _Run:
         self._logs: reporting.Logs | None = None
         self._scores: Mapping[str, float] = {}
 
-    def start(self, config: Mapping[str, Any], stack: contextlib.ExitStack) -> None:
+    def start(self, config: Mapping[str, Any], translation: Translation, stack: contextlib.ExitStack) -> None:
         workers, saved = self._workers, None
         self._config = configs.flattened({key: value for key, value in config.items() if key != "tune"})
         with together(workers):
@@ -108,7 +108,7 @@ class _Run:
         self._step, self._position = map(int, gathered(workers, saved.record[:2] if saved else (0, 0))[0])
         self._saved_step = self._step
         with together(workers):
-            parts = self._parts = Assembly(config, workers, self._step, self._position)
+            parts = self._parts = Assembly(config, translation, workers, self._step, self._position)
             stack.callback(parts.close)
             if self._hook and not parts.validation:
                 raise ConfigError("Tuning and on_validation need scores, but the task has no validation data.")
@@ -259,7 +259,7 @@ class _Run:
         hint = "" if parts.options.debug_nonfinite else " trainer.debug_nonfinite names the first bad tensor."
         if before:
             _compat.load_values(parts.state.numbers(), before)
-            batches = itertools.islice(parts.data.training(self._position), parts.micro_batches)
+            batches = _compat.without_tuning_thread(parts.data.training(self._position).take(parts.micro_batches))
             scale, loss = float(parts.function.metrics["loss_scale"]), list(parts.task.outputs).index("loss")
             found = debugging.first_bad_tensor(parts.strategy, parts.model, loss, scale, batches)
             elsewhere = "in another worker or in the update" if self._workers.count > 1 else "in the update"

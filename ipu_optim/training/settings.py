@@ -13,7 +13,7 @@ from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Optional, Union
 
 from ipu_optim import schema
 from ipu_optim.config.overrides import apply_settings
-from ipu_optim.config.translation import translate
+from ipu_optim.config.translation import Translation, translate
 from ipu_optim.errors import ConfigError, ConfigWarning
 from ipu_optim.schema import Count, Positive, Steps, option, refuse
 from ipu_optim.training import newbob, task
@@ -81,8 +81,11 @@ class Plan(NamedTuple):
         return next(n for n in range(min(common, options.steps_per_loop or _DEFAULT_LOOP), 0, -1) if common % n == 0)
 
 
-def load(source: Source, settings: Iterable[str] = (), steps: int | None = None) -> dict[str, Any]:
-    """Read a config in any dialect. Return it as a native one, whose `task` and `trainer` are mappings."""
+def load(source: Source, settings: Iterable[str] = (), steps: int | None = None) -> tuple[dict[str, Any], Translation]:
+    """Read a config in any dialect. Return it as a native one, whose `task` and `trainer` are mappings.
+
+    The translation that comes with it knows where each option was written.
+    """
     settings = [settings] if isinstance(settings, str) else list(settings)
     later = [setting for setting in settings if setting.startswith(_SPELLED_OUT_FIRST)]
     translation = translate(_DEFAULT_CONFIG if source is None else source, [s for s in settings if s not in later])
@@ -100,7 +103,7 @@ def load(source: Source, settings: Iterable[str] = (), steps: int | None = None)
         trainer["train_steps"] = steps
     if config.get("total_steps") and trainer.get("train_steps") is None and trainer.get("epochs") is None:
         trainer["train_steps"] = config["total_steps"]
-    return config
+    return config, translation
 
 
 @contextlib.contextmanager
@@ -109,7 +112,7 @@ def blaming(source: Source) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
-        if source is None or isinstance(source, Mapping):
+        if source is None or isinstance(source, Mapping) or str(error).startswith((os.fspath(source), "--set")):
             raise
         raise ConfigError(f"{source}: {error}") from error
 

@@ -29,7 +29,7 @@ try:
     import sqlalchemy.exc
     from optuna.trial import TrialState
 except ImportError as error:
-    raise TrainingError("Tuning needs Optuna. Install it with: pip install 'ipu-optim[tune]'") from error
+    raise TrainingError("Tuning needs Optuna. Install this package's tune extra, or optuna itself.") from error
 
 _POPULATION = 8
 
@@ -66,7 +66,7 @@ def tune(
         TrainingError: If no trial has succeeded.
         Interrupted: After Ctrl-C or SIGTERM. The next call goes on with the trial that was under way.
     """
-    loaded = configs.load(config, settings)
+    loaded, _ = configs.load(config, settings)
     with _without_optuna_chatter(), contextlib.ExitStack() as stack:
         with configs.blaming(config):
             study = _Study(loaded, Path(run_dir).absolute(), Display(quiet), stack)

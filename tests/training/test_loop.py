@@ -238,3 +238,11 @@ def test_a_task_is_found_beside_its_config_and_errors_name_the_file(tmp_path, mo
     command = ["train", str(tmp_path / "run.yaml"), "--run-dir", str(tmp_path / "run")]
     assert "run.yaml: task.size is missing" in CliRunner().invoke(main, command).output
     assert "Error: called with 3" in CliRunner().invoke(main, [*command, "--set", "task.size=3"]).output
+
+
+def test_a_bad_option_is_named_with_its_line(tmp_path):
+    path = tmp_path / "run.yaml"
+    path.write_text(f"optimizer: sgd\nlearning_rate: 0.1\nloss_scale: 0\ntask: {tasks.NAME}\n")
+    with pytest.raises(ConfigError) as caught:
+        train(path, run_dir=tmp_path, quiet=True)
+    assert str(caught.value).startswith(f"{path}, line 3: loss_scale: 0 is not valid")
