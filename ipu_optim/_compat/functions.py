@@ -11,7 +11,7 @@ from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.eager import context
-from tensorflow.python.framework import func_graph, ops
+from tensorflow.python.framework import func_graph, op_def_registry, ops
 from tensorflow.python.ops import control_flow_util_v2
 
 from ipu_optim._compat.graphs import root_graph
@@ -95,3 +95,17 @@ def _destroy(variables: Sequence[tuple[bytes, int]]) -> None:
 def set_callee(call: tf.Operation, name: str) -> None:
     """Point a call op at another function with the same signature."""
     call._set_attr("f", attr_value_pb2.AttrValue(func=attr_value_pb2.NameAttrList(name=name)))
+
+
+def is_stateful(op_type: str) -> bool:
+    definition = op_def_registry.get(op_type)
+    return definition is None or bool(definition.is_stateful)
+
+
+def cond_as_one_op(condition: tf.Tensor, if_true: Callable[[], tf.Tensor], if_false: Callable[[], tf.Tensor]) -> Any:
+    """A `tf.cond` that TensorFlow does not take apart, so that the branch that is not taken costs nothing."""
+    result = tf.cond(condition, if_true, if_false)
+    for tensor in () if tf.executing_eagerly() else result.op.inputs:
+        if tensor.op.type in ("If", "StatelessIf"):
+            tensor.op._set_attr("_lower_using_switch_merge", attr_value_pb2.AttrValue(b=False))
+    return result

@@ -37,6 +37,8 @@ class StepOptimizer(tf.compat.v1.train.Optimizer):
             pairs = list(zip(tape.gradient(scaled, weights, kwargs.get("grad_loss")), weights))
         else:
             weights = _some(variables.select(var_list, variables.trainable))
+            if self._in_pipeline:  # No weight changes meanwhile, and a gate keeps unused gradients alive.
+                kwargs.setdefault("gate_gradients", self.GATE_NONE)
             pairs = super().compute_gradients(self.scale_loss(loss), weights, *args, **kwargs)
         if step.options.weighted:
             pairs.append(self._weight_pair(step))

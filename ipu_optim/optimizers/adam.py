@@ -85,10 +85,13 @@ def _adam(
     weight_decay: float = 0.0,
     excluded: Sequence[str] = (),
 ) -> UpdateRule:
+    # As tensors, so that the ops of all weights share them.
+    zero, decay1, decay2, small = (tf.constant(value, tf.float32) for value in (0, beta1, beta2, epsilon))
+
     def terms(scalars: Scalars) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """Return both powers, where zero means no correction, and epsilon as the uncorrected root takes it."""
-        power1, power2 = (scalars.get(key, tf.constant(0.0)) for key in ("beta1_power", "beta2_power"))
-        return power1, power2, epsilon * tf.sqrt(1 - power2) if epsilon_after_correction else epsilon
+        power1, power2 = (scalars.get(key, zero) for key in ("beta1_power", "beta2_power"))
+        return power1, power2, small * tf.sqrt(1 - power2) if epsilon_after_correction else small
 
     def update(w: Parameter, m: tf.Tensor, v: tf.Tensor, *largest: tf.Tensor) -> tuple[tf.Tensor, ...]:
         power1, power2, offset = terms(w.scalars)
@@ -101,7 +104,7 @@ def _adam(
         power1, power2, offset = terms(scalars)
         return tf.raw_ops.ResourceApplyAdam(
             var=w, m=m, v=v, grad=g, lr=rate, epsilon=offset,
-            beta1=beta1, beta2=beta2, beta1_power=power1, beta2_power=power2,
+            beta1=decay1, beta2=decay2, beta1_power=power1, beta2_power=power2,
         )  # fmt: skip
 
     return UpdateRule(

@@ -20,7 +20,7 @@ def norm(*tensors: tf.Tensor) -> tf.Tensor:
     unit = tf.where(rough < 2.0**-40, 2.0**80, tf.where(rough > 2.0**60, 2.0**-80, 1.0))
     if len(tensors) == 1 or building_for_sdk():  # A branch would cost more than the pass that it saves.
         return _norm_in_unit(tensors, unit)
-    return tf.cond(tf.equal(unit, 1.0), lambda: rough, lambda: _norm_in_unit(tensors, unit))
+    return _compat.cond_as_one_op(tf.equal(unit, 1.0), lambda: rough, lambda: _norm_in_unit(tensors, unit))
 
 
 def _norm_in_unit(tensors: Sequence[tf.Tensor], unit: tf.Tensor | None) -> tf.Tensor:

@@ -13,6 +13,7 @@ LOOPS = ("While", "StatelessWhile")
 BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
 INFEEDS = ("IteratorGetNext", "IteratorGetNextAsOptional")
 QUEUES = ("QueueEnqueueV2", "QueueSizeV2", "QueueDequeueManyV2")
+_READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape")
 
 
 def spec_of(tensor: tf.Tensor) -> tf.TensorSpec:
@@ -56,6 +57,12 @@ def library(graph: tf.Graph, name: str) -> dict[str, Any]:
 
 def data_inputs(node: Any) -> list[str]:
     return [name for name in node.input if not name.startswith("^")]
+
+
+def is_order_free(node: Any) -> bool:
+    """Whether a node gives the same results while other iterations of its loop run. Feeds keep their order."""
+    harmless = (*CALLS, *LOOPS, *BRANCHES, *INFEEDS, *QUEUES, *_READS, "Assert")
+    return node.op in harmless or not _compat.is_stateful(node.op)
 
 
 def is_random(node: Any) -> bool:

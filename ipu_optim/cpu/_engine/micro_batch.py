@@ -54,6 +54,11 @@ class MicroBatch:
         first, second = len(self.gradient_specs), len(self.gradient_specs) + len(self.outfeed_specs)
         return results[:first], results[first:second], results[second:]
 
+    def may_overlap(self) -> bool:
+        """Whether several can run at once with the same results, which random ops or assignments would not give."""
+        library = functions.library(tf.compat.v1.get_default_graph(), self._name)
+        return all(functions.is_order_free(node) for function in library.values() for node in function.node_def)
+
     def finish(self, count: tf.Tensor, gradients: Sequence[Any], outfed: Sequence[Any], last: Sequence[Any]) -> None:
         """Apply the accumulated gradients and enqueue the accumulated outputs. `last` is from the last micro-batch."""
         if self._update:

@@ -13,6 +13,9 @@ import tensorflow as tf
 from ipu_optim.cpu._engine import accumulation
 from ipu_optim.cpu._engine.micro_batch import MicroBatch, Plan
 
+_IN_FLIGHT = 4
+"""How many micro-batches may run at once. Small ops cannot fill the cores, and each holds its activations."""
+
 
 def run(plan: Plan, inputs: Sequence[tf.Tensor], repeat_count: Any) -> tf.Operation:
     micro_batch = MicroBatch(plan, inputs)
@@ -32,7 +35,7 @@ def run(plan: Plan, inputs: Sequence[tf.Tensor], repeat_count: Any) -> tf.Operat
             accumulate,
             [0, tf.nest.map_structure(_zeros, specs)],
             shape_invariants=[tf.TensorShape([]), tf.nest.map_structure(_invariant, specs)],
-            parallel_iterations=1,
+            parallel_iterations=_IN_FLIGHT if micro_batch.may_overlap() else 1,
         )
         micro_batch.finish(tf.convert_to_tensor(plan.count), *state)
         return [repeat + 1]
