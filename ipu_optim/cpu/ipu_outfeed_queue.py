@@ -48,8 +48,7 @@ class IPUOutfeedQueue:
         return tf.compat.v1.get_default_graph() in self._graphs
 
     def enqueue(self, tensors: Any) -> tf.Operation:
-        if self.enqueued and not tf.executing_eagerly():
-            raise ValueError("An outfeed queue can be enqueued from one place only. Use a second queue.")
+        self._check_unused()
         flat = [tf.convert_to_tensor(tensor) for tensor in tf.nest.flatten(tensors)]
         self._open(tf.nest.pack_sequence_as(tensors, [tf.TensorSpec(x.shape, x.dtype) for x in flat]))
         self._graphs.update(_compat.enclosing_graphs())
@@ -88,6 +87,10 @@ class IPUOutfeedQueue:
         if not tf.executing_eagerly() or self._outfeed_mode is not IPUOutfeedMode.ALL:
             raise RuntimeError("Only an outfeed in the mode ALL can be iterated, and only eagerly. Use dequeue().")
         return self._elements()
+
+    def _check_unused(self) -> None:
+        if self.enqueued and not tf.executing_eagerly():
+            raise ValueError("An outfeed queue can be enqueued from one place only. Use a second queue.")
 
     def _elements(self) -> Iterator[Any]:
         while self._queue is not None and self._size() > 0:

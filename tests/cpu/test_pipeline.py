@@ -208,3 +208,12 @@ def test_each_stage_starts_with_fresh_name_scopes():
     names = []
     assert run_pipeline("graph", lambda _: [stage("a"), stage("b")], count=2).tolist() == [0, 4]
     assert names == ["block/a:0", "block/b:0"]
+
+
+@pytest.mark.parametrize(("noise", "in_flight"), [(lambda: 1.0, 4), (lambda: tf.random.uniform([]), 1)])
+def test_micro_batches_overlap_only_where_order_cannot_matter(noise, in_flight):
+    with Runner("graph") as runner:
+        stages = [lambda: tf.constant(2.0), lambda x: x * noise()]
+        runner.compile(lambda: pipelining.pipeline(stages, 8, outfeed_queue=Outfeed()), 2)
+        nodes = [node for function in runner.session.graph_def.library.function for node in function.node_def]
+    assert max(node.attr["parallel_iterations"].i for node in nodes if node.op.endswith("While")) == in_flight

@@ -66,6 +66,22 @@ class Dataflow:
                 )
                 return
 
+    def check_loss(self, loss: tf.Tensor) -> None:
+        """Warn of a loss that no weight affects. Its gradients are zeros, so no optimizer would object."""
+        seen, waiting = set(), [loss]
+        while waiting:
+            tensor = waiting.pop()
+            if tensor.op in self._variables and self._variables[tensor.op].trainable:
+                return
+            if tensor.ref() not in seen:
+                seen.add(tensor.ref())
+                inputs = list(tensor.op.inputs)
+                waiting += [inputs[tensor.value_index]] if tensor.op.type == "IdentityN" else inputs
+        _warn(
+            "The loss depends on no trainable variable, so nothing will train. If the last stage returns several "
+            "values, check which is taken as the loss: a factory is told by its outputs option."
+        )
+
     def check_update_inputs(self, tensors: Iterable[tf.Tensor], loss: tf.Tensor) -> None:
         """Warn about arithmetic that belongs neither to a stage nor to the weight update."""
         for tensor in tensors:

@@ -30,10 +30,11 @@ class Plan:
     outfeed_mask: Sequence[bool] | None
     accumulate_outfeed: bool
     outfeed_dtype: Any
+    keeps_only_last_output: bool
 
 
 class MicroBatch:
-    """The function returns the gradients, then the outputs to accumulate, then what the update captured."""
+    """The function returns the gradients, then the outputs for the outfeed, then what the update captured."""
 
     def __init__(self, plan: Plan, inputs: Sequence[tf.Tensor]) -> None:
         self._plan = plan
@@ -59,8 +60,8 @@ class MicroBatch:
         library = functions.library(tf.compat.v1.get_default_graph(), self._name)
         return all(functions.is_order_free(node) for function in library.values() for node in function.node_def)
 
-    def finish(self, count: tf.Tensor, gradients: Sequence[Any], outfed: Sequence[Any], last: Sequence[Any]) -> None:
-        """Apply the accumulated gradients and enqueue the accumulated outputs. `last` is from the last micro-batch."""
+    def update(self, count: tf.Tensor, gradients: Sequence[Any], last: Sequence[Any]) -> None:
+        """Apply the accumulated gradients, if this is training. `last` is from the last micro-batch."""
         if self._update:
             carried, outer = iter(last), {id(inner): outer for outer, inner in self._graph.captures}
             captures = [
@@ -68,8 +69,9 @@ class MicroBatch:
                 for tensor in self._update.external_captures
             ]
             functions.call(self._update_name, [count, *gradients, *captures], self._update.outputs)
-        if outfed:
-            self._plan.outfeed.enqueue(tf.nest.pack_sequence_as(self._outfed, list(outfed)))
+
+    def enqueue(self, outfed: Sequence[tf.Tensor]) -> None:
+        self._plan.outfeed.enqueue(tf.nest.pack_sequence_as(self._outfed, list(outfed)))
 
     def _is_inside(self, tensor: tf.Tensor) -> bool:
         return self._update is not None and not _compat.is_eager_tensor(tensor) and tensor.graph is self._inner
@@ -97,6 +99,7 @@ class MicroBatch:
         flow.check_variables()
         flow.check_gradients(pairs)
         self._update = self._trace_update(result, pairs)
+        flow.check_loss(result.loss)
         self._update_name = _compat.define(self._update)
         carried = [tensor for tensor in self._update.external_captures if self._is_carried(tensor)]
         flow.check_update_inputs(carried, result.loss)
@@ -104,15 +107,16 @@ class MicroBatch:
         return [*(tf.convert_to_tensor(g) for g, _ in pairs if g is not None), *outfed, *carried]
 
     def _outfeed(self, outputs: Any) -> list[tf.Tensor]:
-        """Enqueue the outputs now, or return them to be accumulated."""
+        """Note the structure of the outputs that go to the outfeed, and return them as a flat list."""
         plan, flat = self._plan, tf.nest.flatten(outputs)
         if flat and plan.outfeed is None:
             raise ValueError("The last stage has outputs, but there is no outfeed_queue. Pass one, or mask them.")
-        if flat and not plan.accumulate_outfeed:
-            plan.outfeed.enqueue(outputs)
-            return []
+        if flat:
+            plan.outfeed._check_unused()
+        flat = [tf.convert_to_tensor(x) for x in flat]
         self._outfed = outputs
-        self.outfeed_specs = [tf.TensorSpec(x.shape, accumulation.dtype_for(x, plan.outfeed_dtype)) for x in flat]
+        dtype = plan.outfeed_dtype if plan.accumulate_outfeed else None
+        self.outfeed_specs = [tf.TensorSpec(x.shape, accumulation.dtype_for(x, dtype)) for x in flat]
         return flat
 
     def _trace_update(self, result: Any, pairs: Sequence[tuple[Any, Any]]) -> tf.Graph:

@@ -10,7 +10,7 @@ from typing import Any, Sequence
 
 import tensorflow as tf
 
-from ipu_optim.cpu._engine import accumulation
+from ipu_optim.cpu._engine import accumulation, collectors
 from ipu_optim.cpu._engine.micro_batch import MicroBatch, Plan
 
 _IN_FLIGHT = 4
@@ -19,33 +19,35 @@ _IN_FLIGHT = 4
 
 def run(plan: Plan, inputs: Sequence[tf.Tensor], repeat_count: Any) -> tf.Operation:
     micro_batch = MicroBatch(plan, inputs)
-    specs = [micro_batch.gradient_specs, micro_batch.outfeed_specs, micro_batch.carried_specs]
+    specs = [micro_batch.gradient_specs, micro_batch.carried_specs]
+    outputs = (
+        collectors.Sums(micro_batch.outfeed_specs)
+        if plan.accumulate_outfeed
+        else collectors.Lists(micro_batch.outfeed_specs, 1 if plan.keeps_only_last_output else plan.count)
+    )
 
-    def accumulate(index: tf.Tensor, state: list[list[tf.Tensor]]) -> list[Any]:
+    def accumulate(index: tf.Tensor, state: list[list[tf.Tensor]], collected: list[tf.Tensor]) -> list[Any]:
         gradients, outfed, carried = micro_batch(inputs)
         totals = [accumulation.add(t, g, plan.method, index, plan.count) for t, g in zip(state[0], gradients)]
-        sums = [total + tf.cast(value, total.dtype) for total, value in zip(state[1], outfed)]
         for total, spec in zip(totals, specs[0]):
             total.set_shape(spec.shape)
-        return [index + 1, [totals, sums, carried]]
+        return [index + 1, [totals, carried], outputs.add(collected, index, outfed)]
 
     def window(repeat: tf.Tensor) -> list[tf.Tensor]:
-        _, state = tf.while_loop(
-            lambda index, _: index < plan.count,
+        _, state, collected = tf.while_loop(
+            lambda index, *_: index < plan.count,
             accumulate,
-            [0, tf.nest.map_structure(_zeros, specs)],
-            shape_invariants=[tf.TensorShape([]), tf.nest.map_structure(_invariant, specs)],
+            [0, tf.nest.map_structure(collectors.zeros, specs), outputs.start()],
+            shape_invariants=[
+                tf.TensorShape([]),
+                tf.nest.map_structure(collectors.invariant, specs),
+                outputs.invariants,
+            ],
             parallel_iterations=_IN_FLIGHT if micro_batch.may_overlap() else 1,
         )
-        micro_batch.finish(tf.convert_to_tensor(plan.count), *state)
+        if collected:
+            outputs.flush(collected, micro_batch.enqueue)
+        micro_batch.update(tf.convert_to_tensor(plan.count), *state)
         return [repeat + 1]
 
     return tf.group(tf.while_loop(lambda repeat: repeat < repeat_count, window, [0], parallel_iterations=1))
-
-
-def _zeros(spec: tf.TensorSpec) -> tf.Tensor:
-    return tf.zeros(spec.shape if spec.shape.is_fully_defined() else [], spec.dtype)
-
-
-def _invariant(spec: tf.TensorSpec) -> tf.TensorShape:
-    return spec.shape if spec.shape.is_fully_defined() else tf.TensorShape(None)

@@ -127,6 +127,7 @@ def pipeline(
             outfeed_mask,
             accumulate_outfeed,
             accumulate_outfeed_dtype,
+            outfeed_queue is not None and outfeed_queue._outfeed_mode is IPUOutfeedMode.LAST,
         )
         _declare_recomputation(recomputation_mode, schedule)
         values = [] if inputs is None else [tf.convert_to_tensor(value) for value in arguments.as_list(inputs)]
