@@ -47,10 +47,17 @@ def update(work: workloads.Update) -> Contestant:
 
         return program, weights
 
-    if ipu_optim.backend() != "cpu":
-        return device.contestant(1, build)
-    program, weights = build()  # Without the fallback, so that its cost counts against us.
-    return Contestant(tf.function(program, autograph=False), lambda: weights)
+    return as_function(build) if ipu_optim.backend() == "cpu" else device.contestant(1, build)
+
+
+def as_function(build: Callable[[], tuple[device.Program, Sequence[tf.Variable]]]) -> Contestant:
+    """Run a program on the host, without the fallback."""
+    program, weights = build()
+
+    def run() -> None:
+        program()
+
+    return Contestant(tf.function(run, autograph=False), lambda: weights)
 
 
 def training(work: workloads.Training) -> Contestant:
@@ -89,13 +96,17 @@ class _UnscalingAdam(tf.compat.v1.train.AdamOptimizer):
 
 
 def optimizer_function(
-    weights: Sequence[tf.Variable], count: int = 1, loss_scale: float = 1.0, clip_norm: float | None = None
+    weights: Sequence[tf.Variable],
+    count: int = 1,
+    loss_scale: float = 1.0,
+    clip_norm: float | None = None,
+    **gradient_options: Any,
 ) -> Callable[..., Any]:
     """Return stock Adam as Graphcore's programs give it. With `clip_norm` it also scales the loss and averages."""
     adam = _UnscalingAdam(loss_scale * count, clip_norm) if clip_norm else tf.compat.v1.train.AdamOptimizer(RATE)
 
     def function(loss: tf.Tensor, *_: tf.Tensor) -> Any:
         scaled = loss * loss_scale if clip_norm else loss
-        return ipu_optim.ipu.pipelining_ops.OptimizerFunctionOutput(adam, scaled, compute_gradients_args=(weights,))
+        return ipu_optim.ipu.pipelining_ops.OptimizerFunctionOutput(adam, scaled, (weights,), gradient_options)
 
     return function

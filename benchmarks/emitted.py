@@ -36,7 +36,7 @@ def costs(
             tf.gradients(loss, weights)
             sizes.append(len(graph.get_operations()))
             output = function(loss, tokens)
-            pairs = output.opt.compute_gradients(output.loss, weights)
+            pairs = output.opt.compute_gradients(output.loss, weights, **output.compute_gradients_kwargs)
             counts["micro_batch_ops"] = len(graph.get_operations()) - sizes[1] - (sizes[1] - sizes[0])
             output.opt.apply_gradients(pairs)
 

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 import ipu_optim
 from ipu_optim import ConfigError, IpuWarning, ipu, sgd, sgdm
 from tests.harness import SEQUENTIAL, Runner, train
+from tests.registered import own_momentum
 
 INF, NAN = float("inf"), float("nan")
 
@@ -248,3 +249,29 @@ def test_a_model_without_trainable_variables(mode):
 def test_a_pipeline_that_disagrees_with_the_factory(pipeline, message, mode):
     with pytest.raises(ConfigError, match=message):
         train(sgd(1, gradient_accumulation_count=4), [np.ones(4)], mode, **pipeline)
+
+
+def test_a_rate_taken_for_the_loss_is_reported(mode):
+    with pytest.warns(IpuWarning, match="depends on no trainable variable"):
+        train(sgd(0.1), [[1]], mode, extra=[np.float32([0.1])], returns=lambda loss, rate: (rate, loss))
+
+
+def test_a_loss_per_example_is_reported(mode):
+    with pytest.warns(ipu_optim.ConfigWarning, match="Take its mean"):
+        assert train(sgd(1), [[1]], mode, returns=lambda loss: tf.stack([loss, loss])).w == -2
+
+
+def test_exclusions_that_match_nothing_are_reported():
+    with pytest.warns(ipu_optim.ConfigWarning, match="'bais'.* matches none .* dense/bias"):
+        train(sgd(1, weight_decay=0.1, exclude_from_weight_decay="bais"), [[1]], "graph", names=["dense/bias"])
+
+
+@pytest.mark.parametrize("rate", [lambda: 0.1, lambda step: 0.1 if step < 1 else 0.01])
+def test_a_rate_function_that_cannot_take_a_tensor(rate, mode):
+    with pytest.raises(ConfigError, match="learning_rate is called with the step as a tensor"):
+        train(sgd(rate), [[1]], mode)
+
+
+def test_weights_of_one_name_never_share_state(scratch_registry):
+    with pytest.raises(ValueError, match="already exists"):
+        train(ipu_optim.register("own")(own_momentum)(1), [[1], [2]], "function", names=["w", "w"])

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Iterator
 
+import tensorflow as tf
+
 import ipu_optim
 from benchmarks import by_hand, device, emitted, workloads
 from benchmarks.timing import Effort, Table, race
@@ -22,6 +24,9 @@ def _compare(title: str, work: workloads.Training, effort: Effort, **options: An
             learning_rate=workloads.RATE, gradient_accumulation_count=count, **options
         ),
         "hand-written function": lambda weights: by_hand.optimizer_function(weights, work.count, **options),
+        "hand-written, with GATE_NONE": lambda weights: by_hand.optimizer_function(
+            weights, work.count, gate_gradients=tf.compat.v1.train.Optimizer.GATE_NONE, **options
+        ),
     }
     table = race(
         f"A factory and a hand-written function in one pipeline: {title}",

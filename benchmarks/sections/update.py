@@ -11,7 +11,7 @@ from benchmarks import by_hand, device, peers, workloads
 from benchmarks.timing import Contestant, Effort, Table, race
 
 
-def ours(work: workloads.Update) -> Contestant:
+def ours(work: workloads.Update, on_backend: bool = True) -> Contestant:
     def build() -> tuple[device.Program, Sequence[tf.Variable]]:
         weights, gradients = ([tf.Variable(x) for x in arrays] for arrays in (work.weights, work.scaled_gradients))
         options = {"epsilon": work.epsilon, "loss_scale": work.loss_scale, "clip_norm": work.clip_norm}
@@ -19,13 +19,15 @@ def ours(work: workloads.Update) -> Contestant:
         optimizer.scale_loss(tf.constant(0.0))  # It refuses gradients unless it has scaled a loss.
         return lambda: optimizer.apply_gradients([(g.read_value(), w) for g, w in zip(gradients, weights)]), weights
 
-    return device.contestant(1, build)
+    return device.contestant(1, build) if on_backend else by_hand.as_function(build)
 
 
 def run(effort: Effort) -> Iterator[Table]:
     work = workloads.bert_update(effort.smoke)
+    on_fallback = ipu_optim.backend() == "cpu"  # There the hand-written update is a plain tf.function, so ours is too.
     builders = {
-        workloads.OURS: lambda: ours(work),
+        workloads.OURS: lambda: ours(work, on_backend=not on_fallback),
+        **({f"{workloads.OURS}, under the fallback's IPUStrategy": lambda: ours(work)} if on_fallback else {}),
         "hand-written TensorFlow": lambda: by_hand.update(work),
         **peers.builders("update", work, effort),
     }

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any, Callable, Iterable
 
 import tensorflow as tf
 
 from ipu_optim._compat import unannotated
+from ipu_optim.errors import ConfigWarning
 from ipu_optim.replicas import parameter_servers
 from ipu_optim.step import intake, variables
 from ipu_optim.step.step import Step, Supplied
@@ -25,6 +27,12 @@ class StepOptimizer(tf.compat.v1.train.Optimizer):
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
         """Return what to differentiate, for programs that take gradients with a tape of their own."""
         step = self._step()
+        if (
+            tf.TensorShape(getattr(loss, "shape", ())).num_elements() not in (1, None)
+            and step.options.reduction != "sum"
+        ):
+            message = f"A loss of shape {loss.shape} is summed, so the update grows with the batch. Take its mean."
+            warnings.warn(message, ConfigWarning, stacklevel=2)
         return step.scale_loss(loss, self._supplied.get("weight"), intake.scales_loss(step))
 
     def compute_gradients(self, loss: Any, var_list: Any = None, *args: Any, **kwargs: Any) -> list[Any]:

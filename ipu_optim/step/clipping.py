@@ -37,16 +37,13 @@ def shrinkage(size: tf.Tensor, limit: float) -> tf.Tensor:
     return limit / tf.maximum(size, limit)
 
 
-def scale_and_clip(gradients: Sequence[tf.Tensor], factor: float | tf.Tensor, options: Options) -> list[tf.Tensor]:
-    """Multiply by `factor`, then apply the limits that concern one tensor at a time."""
-    result = []
-    for gradient in gradients:
-        with _compat.colocated(gradient):
-            if tf.is_tensor(factor) or factor != 1:
-                gradient = gradient * factor
-            if options.clip_tensor_norm:
-                gradient = gradient * shrinkage(norm(gradient), options.clip_tensor_norm)
-            if options.clip_value:
-                gradient = tf.clip_by_value(gradient, -options.clip_value, options.clip_value)
-        result.append(gradient)
-    return result
+def scale_and_clip(gradient: tf.Tensor, factor: tf.Tensor, options: Options) -> tf.Tensor:
+    """Multiply by `factor`, unless the options make it 1. Then apply the limits that concern one tensor."""
+    with _compat.colocated(gradient):
+        if options.loss_scale != 1 or options.divisor != 1 or options.weighted or options.clip_norm:
+            gradient = gradient * factor
+        if options.clip_tensor_norm:
+            gradient = gradient * shrinkage(norm(gradient), options.clip_tensor_norm)
+        if options.clip_value:
+            gradient = tf.clip_by_value(gradient, -options.clip_value, options.clip_value)
+    return gradient

@@ -33,7 +33,8 @@ def _learning_rate(key: str, value: Any) -> Any:
                 key,
                 value,
                 "a pipeline cannot capture a tensor. Pass it in the pipeline's inputs, return it from the "
-                "last stage, and set outputs=('learning_rate', 'loss').",
+                "last stage, and set outputs=('learning_rate', 'loss'). With no pipeline, set that and call "
+                "optimizer(learning_rate=tensor).",
             )
         value = value.numpy()
     return schema.convert(key, value, NonNegative)
@@ -153,6 +154,11 @@ class Options(schema.Settings):
     @property
     def skips(self) -> bool:
         return bool(self.skip_nonfinite or self.dynamic_scale)
+
+    @property
+    def divisor(self) -> int:
+        """What the sum of equally weighted micro-batches is divided by."""
+        return (self.gradient_accumulation_count or 1) if self.reduction == "mean" else 1
 
     @property
     def weighted(self) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, Callable
 import numpy as np
 import tensorflow as tf
 
+from ipu_optim.errors import ConfigError
 from ipu_optim.schedules import DEVICE, HOST, Schedule
 from ipu_optim.schedules.arithmetic import Arithmetic, Number
 from ipu_optim.step.options import Options
@@ -54,7 +55,13 @@ def _call(function: Callable[[tf.Tensor], Any], step: tf.Tensor) -> tf.Tensor:
     try:
         rate = function(step)
     except (TypeError, tf.errors.InvalidArgumentError):
-        rate = function(tf.cast(step, tf.float32))
+        try:
+            rate = function(tf.cast(step, tf.float32))
+        except TypeError as error:
+            raise ConfigError(
+                "learning_rate is called with the step as a tensor, and failed on it. Give it one parameter, and "
+                f"use tf.where and tf.minimum in place of if and min. The cause: {error}"
+            ) from error
     return tf.cast(rate() if callable(rate) else rate, tf.float32)  # Version 1 decays are lazy when eager.
 
 

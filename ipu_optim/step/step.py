@@ -69,8 +69,7 @@ class Step:
             informative = tf.not_equal(total, 0.0)
             factor = 1 / (scale * tf.where(informative, total, 1.0))  # An IPU may be set to stop at a division by 0.
         else:
-            averaged = options.gradient_accumulation_count if options.reduction == "mean" else None
-            factor, informative = 1 / (scale * (averaged or 1)), None
+            factor, informative = 1 / (scale * options.divisor), None
 
         # Check. The norm is finite only if every element is, on every replica.
         norm = factor * clipping.norm(*gradients) if options.skips or options.clip_norm else None
@@ -85,8 +84,7 @@ class Step:
         function = self.update.function_for(weights)
 
         def update() -> tf.Tensor:
-            true_gradients = clipping.scale_and_clip(gradients, factor, options)
-            return function(learning_rate, *true_gradients)
+            return function(learning_rate, tf.convert_to_tensor(factor), *gradients)
 
         done = update() if applied is None else only_if(applied, update, function.captured_inputs)
 

@@ -1,13 +1,15 @@
-"""Applying true gradients: weight decay, float32 copies, the optimizer itself, and the moving average."""
+"""Applying gradients: weight decay, float32 copies, the optimizer itself, and the moving average."""
 
 from __future__ import annotations
 
+import warnings
 from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.step import accumulation, averaging, variables
+from ipu_optim.errors import ConfigWarning
+from ipu_optim.step import accumulation, averaging, clipping, fusion, variables
 from ipu_optim.step.algorithm import Algorithm
 from ipu_optim.step.options import Options
 from ipu_optim.step.rule import UpdateRule
@@ -38,28 +40,47 @@ class Update:
         return list(self._weights.values())
 
     def function_for(self, weights: Sequence[tf.Variable]) -> Any:
-        """Return a concrete function of the rate and each weight's float32 gradient. Creates the state if need be."""
+        """Return a concrete function of the rate, the factor that makes gradients true, and the float32 gradients.
+
+        This creates the state if need be.
+        """
         key = (building_for_sdk(), *map(id, weights))
         if key not in self._functions:
             self._weights.update(zip(key[1:], weights))
+            self._check_exclusions()
+            fuse = fusion.is_possible()
 
-            def update(rate: tf.Tensor, *gradients: tf.Tensor) -> tf.Tensor:
-                self._trace(rate, gradients, weights)
+            def update(rate: tf.Tensor, factor: tf.Tensor, *gradients: tf.Tensor) -> tf.Tensor:
+                self._trace(rate, factor, gradients, weights, fuse)
                 return tf.constant(True)
 
-            specs = [tf.TensorSpec(shape, tf.float32) for shape in ((), *(w.shape for w in weights))]
+            specs = [tf.TensorSpec(shape, tf.float32) for shape in ((), (), *(w.shape for w in weights))]
             self._functions[key] = tf.function(update, autograph=False).get_concrete_function(*specs)
         return self._functions[key]
 
-    def _trace(self, rate: tf.Tensor, gradients: Sequence[tf.Tensor], weights: Sequence[tf.Variable]) -> None:
+    def _trace(
+        self,
+        rate: tf.Tensor,
+        factor: tf.Tensor,
+        gradients: Sequence[tf.Tensor],
+        weights: Sequence[tf.Variable],
+        fuse: bool,
+    ) -> None:
+        def true_gradient(gradient: tf.Tensor, weight: tf.Variable) -> tf.Tensor:
+            return self._decayed(clipping.scale_and_clip(gradient, factor, self._options), weight)
+
         _compat.forget_variable_names()
-        with variables.creating_state() as created, tf.variable_creator_scope(self._reusing_state()):
+        # Under a strategy, get_variable would give weights of one name the same state.
+        unshared = tf.compat.v1.VariableScope(False, tf.compat.v1.get_variable_scope().name, use_resource=True)
+        scope = tf.compat.v1.variable_scope(unshared, auxiliary_name_scope=False)
+        with scope, variables.creating_state() as created, tf.variable_creator_scope(self._reusing_state()):
             optimizer = self._algorithm.build(rate, self._options)
             self._first_optimizer = self._first_optimizer or optimizer
             _compat.share_state(self._first_optimizer, optimizer)
             targets = [self._target(weight, isinstance(optimizer, UpdateRule)) for weight in weights]
             averages = self._averages(weights)
-            optimizer.apply_gradients([(self._decayed(g, t), t) for g, t in zip(gradients, targets)])
+            prepare = fusion.deferred(optimizer, true_gradient) if fuse else true_gradient
+            optimizer.apply_gradients([(prepare(g, t), t) for g, t in zip(gradients, targets)])
             for weight, target in zip(weights, targets):
                 if target is not weight:
                     if weight.constraint:  # The optimizer applies one only to the variable that it updates.
@@ -67,6 +88,13 @@ class Update:
                     weight.assign(tf.cast(target, weight.dtype), read_value=False)
             self._advance(averages, weights, targets)
         self._adopt(optimizer, weights, targets, created)
+
+    def _check_exclusions(self) -> None:
+        patterns, names = self._options.exclude_from_weight_decay, [variables.name_of(w) for w in self.weights]
+        if patterns and not any(variables.matches(name, patterns) for name in names):
+            some = ", ".join(names[:5])
+            message = f"exclude_from_weight_decay: {list(patterns)} matches none of the weights, such as {some}."
+            warnings.warn(message, ConfigWarning, stacklevel=2)
 
     def _reusing_state(self) -> Callable[..., tf.Variable]:
         """Return a creator that gives a later trace the variables that an optimizer made without `Optimizer`'s help."""

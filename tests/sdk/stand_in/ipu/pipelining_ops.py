@@ -28,7 +28,7 @@ class OptimizerFunctionOutput:
         if not isinstance(loss, tf.Tensor):
             raise TypeError("OptimizerFunctionOutput.loss must be a TensorFlow Tensor.")
         self.opt, self.loss = opt, loss
-        self._compute = compute_gradients_args or (), compute_gradients_kwargs or {}
+        self._compute_args, self.compute_gradients_kwargs = compute_gradients_args or (), compute_gradients_kwargs or {}
         self._apply = apply_gradients_args or (), apply_gradients_kwargs or {}
 
 
@@ -101,7 +101,7 @@ def pipeline(
         result = optimizer_function(*outputs)
         shown = [x for x, hidden in zip(outputs, outfeed_mask or [False] * len(outputs)) if not hidden]
         sent = [enqueue(result.loss if outfeed_loss else shown)] if shown else []
-        pairs = result.opt.compute_gradients(result.loss, *result._compute[0], **result._compute[1])
+        pairs = result.opt.compute_gradients(result.loss, *result._compute_args, **result.compute_gradients_kwargs)
 
         def apply(totals):
             _getargspec(type(result.opt).apply_gradients)

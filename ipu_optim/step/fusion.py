@@ -1,0 +1,46 @@
+"""Compiling the update of a large weight with XLA, where it runs on the host's CPU.
+
+The formula is the same, but it then makes no temporary copies. Compiling small weights too would cost more time
+than it saves, and on an IPU everything is compiled already.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from typing import Any, Callable
+
+import tensorflow as tf
+
+from ipu_optim.step.rule import UpdateRule
+from ipu_optim.target import building_for_sdk
+
+_LARGE = 2**20
+
+Preparation = Callable[[tf.Tensor, tf.Variable], tf.Tensor]
+
+
+def is_possible() -> bool:
+    """Builds of TensorFlow for other systems may lack XLA."""
+    return sys.platform == "linux" and not building_for_sdk() and not tf.config.list_physical_devices("GPU")
+
+
+def deferred(rule: tf.compat.v1.train.Optimizer, prepare: Preparation) -> Preparation:
+    """Make the rule compile each large weight's update together with `prepare`. Returns what is left to prepare."""
+    if not isinstance(rule, UpdateRule):  # A stock optimizer may use ops that XLA lacks.
+        return prepare
+    apply = rule._resource_apply_dense
+
+    def apply_large(grad: tf.Tensor, handle: tf.Variable) -> Any:
+        def update(gradient: tf.Tensor) -> tf.Tensor:
+            apply(prepare(gradient, handle), handle)
+            return tf.constant(True)
+
+        return tf.group(tf.function(update, jit_compile=True, autograph=False)(grad))
+
+    rule._resource_apply_dense = lambda grad, handle: (apply_large if _is_large(handle) else apply)(grad, handle)
+    return lambda gradient, weight: gradient if _is_large(weight) else prepare(gradient, weight)
+
+
+def _is_large(weight: tf.Variable) -> bool:
+    return math.prod(weight.shape) >= _LARGE
