@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import time
 from typing import Any, Iterable, Protocol
 
 import numpy as np
@@ -14,6 +15,7 @@ from ipu_optim.errors import BackendError, WorkerError
 from ipu_optim.replicas import collectives, horovod
 
 _TIMEOUT = 300.0
+_ABORT_SECONDS = 1.0
 _connected: Workers | None = None
 
 
@@ -108,6 +110,8 @@ class Workers:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, self._engine.failures):
+            # TensorFlow 2.6 still reads a timed-out op's memory as it aborts, and crashes if a new op has taken that.
+            time.sleep(_ABORT_SECONDS)
             raise WorkerError(
                 f"Worker {self.index} of {self.count} lost touch with the others: one has died, or has not answered "
                 f"for {self._timeout:g} s. Restart them all, with a longer timeout if it was only slow."

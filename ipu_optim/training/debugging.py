@@ -6,20 +6,22 @@ pipeline, in a program that only returns a flag for each of its tensors.
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterable, Sequence
+from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 
+from ipu_optim import _compat
+from ipu_optim.training.assembly import Assembly
 from ipu_optim.training.model import Model
 
 _FINE, _INFINITE, _NAN = range(3)
 
 
-def first_bad_tensor(
-    strategy: Any, model: Model, loss_index: int, loss_scale: float, batches: Iterable[Sequence[tf.Tensor]]
-) -> str | None:
-    """Describe the tensor that the first bad loss or gradient of these micro-batches goes back to."""
-    probe = _Probe(model, loss_index, loss_scale)
+def first_bad_tensor(parts: Assembly, position: int) -> str | None:
+    """Describe the tensor behind the first bad loss or gradient of the step that follows `position` examples."""
+    strategy, loss_scale = parts.strategy, float(parts.function.metrics["loss_scale"])
+    batches = _compat.without_tuning_thread(parts.data.training(position).take(parts.micro_batches))
+    probe = _Probe(parts.model, list(parts.task.outputs).index("loss"), loss_scale)
     compiled = tf.function(probe, jit_compile=True, autograph=False)
     for number, batch in enumerate(batches):
         with strategy.scope():

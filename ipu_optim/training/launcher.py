@@ -15,7 +15,7 @@ from typing import Sequence
 
 from ipu_optim.errors import ConfigError
 from ipu_optim.training.errors import TrainingError
-from ipu_optim.training.process import STOP_SIGNALS
+from ipu_optim.training.process import STOP_SIGNALS, fate
 
 _LIFELINE = "IPU_OPTIM_LAUNCHER_PIPE"
 _LAUNCHED = ("TF_CONFIG", "HOROVOD_RANK", "OMPI_COMM_WORLD_RANK")
@@ -84,14 +84,9 @@ def _supervise(workers: Sequence[subprocess.Popen[bytes]], timeout: float) -> in
         time.sleep(0.05)
     if len(set(codes)) == 1 and min(ended) >= 0:
         return min(ended)
-    fates = "; ".join(f"worker {index} {_fate(code)}" for index, code in enumerate(codes))
+    endings = ["did not end, and was killed" if code is None else fate(code) for code in codes]
+    fates = "; ".join(f"worker {index} {ending}" for index, ending in enumerate(endings))
     raise TrainingError(f"The run has stopped: {fates}. Run the same command to go on from the last checkpoint.")
-
-
-def _fate(code: int | None) -> str:
-    if code is None:
-        return "did not end, and was killed"
-    return f"exited with status {code}" if code >= 0 else f"was ended by a signal ({signal.strsignal(-code)})"
 
 
 def _free_ports(count: int) -> list[int]:

@@ -7,7 +7,6 @@ import math
 import os
 import signal
 import time
-import warnings
 from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple, NoReturn
 
@@ -15,17 +14,17 @@ import numpy as np
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.backend import backend
 from ipu_optim.config.translation import Translation
-from ipu_optim.errors import ConfigError, ConfigWarning
-from ipu_optim.replicas.workers import Workers
-from ipu_optim.training import debugging, reporting, stock
+from ipu_optim.errors import ConfigError
+from ipu_optim.replicas.workers import Workers, connect
+from ipu_optim.training import debugging, notices, reporting, stock
 from ipu_optim.training import settings as configs
 from ipu_optim.training.assembly import Assembly
-from ipu_optim.training.checkpoints import Checkpoint, Checkpoints, Record
+from ipu_optim.training.checkpoints import Checkpoints, Record
 from ipu_optim.training.errors import Interrupted, TrainingError, reason
+from ipu_optim.training.means import Means
 from ipu_optim.training.process import StopRequest, locked
-from ipu_optim.training.team import gathered, joined, together
+from ipu_optim.training.team import gathered, together
 
 OnValidation = Callable[[int, Mapping[str, float]], Any]
 
@@ -72,7 +71,7 @@ def train(
     if not tf.executing_eagerly():
         raise TrainingError("train() builds its own programs. Call it in eager mode, outside any graph or function.")
     loaded, translation = configs.load(config, settings, steps)
-    with _without_tensorflows_trace(), contextlib.ExitStack() as stack, joined(timeout) as workers:
+    with _without_tensorflows_trace(), contextlib.ExitStack() as stack, connect(timeout) as workers:
         run = _Run(Path(run_dir), workers, reporting.Display(quiet or not workers.is_chief), on_validation)
         with configs.blaming(config):
             run.start(loaded, translation, stack)
@@ -112,9 +111,11 @@ class _Run:
             stack.callback(parts.close)
             if self._hook and not parts.validation:
                 raise ConfigError("Tuning and on_validation need scores, but the task has no validation data.")
-            self._introduce()
+            notices.introduce(self._display, parts, workers.count)
             if saved:
-                self._restore(saved)
+                parts.state.restore(saved)
+                self._scores = saved.record.scores
+                notices.resuming(self._display, parts, saved, self._config)
             elif workers.is_chief and parts.options.initial_checkpoint:
                 function = parts.function if parts.options.keep_moments else None
                 stock.warm_start(parts.options.initial_checkpoint, parts.model.variables, function)
@@ -129,14 +130,14 @@ class _Run:
 
     def finish(self, request: StopRequest) -> Result:
         parts, total = self._parts, self._parts.plan.total
-        summary, stop = _Means(parts), False
+        summary, stop = Means(parts.task.scores), False
         with self._display.running(self._step, total):
             while self._step < total and not stop:
                 number = self._run_loop(summary, request)
                 step, ending = self._step, self._step == total or bool(number)
                 if ending or step % parts.options.summary_interval == 0:
                     self._report("train", self._training_values(summary, self._workers))
-                    summary = _Means(parts)
+                    summary = Means(parts.task.scores)
                 best = False
                 scheduled = bool(parts.plan.validation and step % parts.plan.validation == 0)
                 if parts.validation and (scheduled or step == total):
@@ -148,13 +149,13 @@ class _Run:
                     raise Interrupted(message, number)
         return self._result()
 
-    def _run_loop(self, summary: _Means, request: StopRequest) -> int:
+    def _run_loop(self, summary: Means, request: StopRequest) -> int:
         """Run the device's loop once. Returns the signal that any worker has received, or 0."""
         parts = self._parts
         before = _compat.read_values(parts.state.numbers()) if parts.options.debug_nonfinite else None
         started = time.perf_counter()
         outputs = parts.training.run()
-        latest = _Means(parts)
+        latest = Means(parts.task.scores)
         for means in summary, latest:
             means.add(outputs, time.perf_counter() - started)
 
@@ -174,7 +175,7 @@ class _Run:
             self._display.advance(self._step, self._training_values(latest))
         return int(numbers.max())
 
-    def _training_values(self, means: _Means, workers: Workers | None = None) -> dict[str, float]:
+    def _training_values(self, means: Means, workers: Workers | None = None) -> dict[str, float]:
         parts = self._parts
         return {
             **means.result(workers),
@@ -185,10 +186,11 @@ class _Run:
 
     def _validate(self, scheduled: bool) -> tuple[bool, bool]:
         """Return whether the score is the best so far, and whether the hook has asked to stop."""
-        parts, options, means = self._parts, self._parts.options, _Means(self._parts)
+        parts, options = self._parts, self._parts.options
         assert parts.validation
         with parts.function.averaged_weights() if parts.averages else contextlib.nullcontext():
             outputs = parts.validation.run()
+        means = Means(parts.task.scores)
         means.add({name: values[parts.data.validation_mask()] for name, values in outputs.items()})
         scores = self._scores = means.result(self._workers)
         self._report("validation", scores)
@@ -219,49 +221,13 @@ class _Run:
                 self._checkpoints.save(record, parts.state.variables, options.max_to_keep)
         self._saved_step = self._step
 
-    def _restore(self, saved: Checkpoint) -> None:
-        parts, record = self._parts, saved.record
-        parts.state.restore(saved)
-        self._scores = record.scores
-        done = self._step >= parts.plan.total
-        self._display.say(f"{'Already at' if done else 'Resuming from'} step {self._step}.")
-        changes = configs.differences(record.config, self._config)
-        if changes:
-            self._display.say(f"The config has changed: {changes}.")
-        new_rate = record.config.get("learning_rate") != self._config.get("learning_rate")
-        if new_rate and parts.newbob and "newbob/state" in saved.tensors:
-            message = "Newbob goes on from the rate that it had reached, not from the new learning_rate."
-            warnings.warn(message, ConfigWarning, stacklevel=2)
-        if record.num_examples != parts.data.num_examples:
-            sizes = f"The data had {record.num_examples:,} examples, and now has {parts.data.num_examples:,}"
-            warnings.warn(f"{sizes}, so its order differs from here on.", ConfigWarning, stacklevel=2)
-        if not (parts.data.repeats_itself or done):
-            self._display.say(f"The dataset draws its own random numbers: reading {self._position:,} examples again.")
-
-    def _introduce(self) -> None:
-        parts, count = self._parts, self._workers.count
-        where = f"the {backend()} backend" + (f", in {count} workers" if count > 1 else "")
-        self._display.say(f"{parts.model.parameter_count:,} parameters in {len(parts.task.stages)} stages on {where}.")
-        self._display.say(
-            f"{parts.plan.total:,} steps of {parts.state.optimizer}, {parts.examples_per_step:,} examples each, "
-            f"{parts.plan.epoch:,} to an epoch and {parts.loop} to a loop."
-        )
-        if parts.options.steps_per_loop not in (None, parts.loop) and not parts.options.debug_nonfinite:
-            message = (
-                f"trainer.steps_per_loop is {parts.options.steps_per_loop}, but a loop has {parts.loop} steps, so "
-                "that it divides the intervals and the first and last step. Make those multiples of it."
-            )
-            warnings.warn(message, ConfigWarning, stacklevel=2)
-
     def _fail(self, problem: str, before: list[np.ndarray] | None = None) -> NoReturn:
         """Stop without saving. `before` has the state before the failed step, to look for the cause with."""
         parts = self._parts
         hint = "" if parts.options.debug_nonfinite else " trainer.debug_nonfinite names the first bad tensor."
         if before:
             _compat.load_values(parts.state.numbers(), before)
-            batches = _compat.without_tuning_thread(parts.data.training(self._position).take(parts.micro_batches))
-            scale, loss = float(parts.function.metrics["loss_scale"]), list(parts.task.outputs).index("loss")
-            found = debugging.first_bad_tensor(parts.strategy, parts.model, loss, scale, batches)
+            found = debugging.first_bad_tensor(parts, self._position)
             elsewhere = "in another worker or in the update" if self._workers.count > 1 else "in the update"
             hint = f" The first bad tensor is {found or elsewhere}."
         kept = f"The checkpoint of step {self._saved_step} is untouched." if self._saved_step else "Nothing was saved."
@@ -288,23 +254,3 @@ class _Run:
             self._display.say(f"The best {self._parts.options.score} is {best_score:.5g}, at step {best_step}.")
         weights = {name: variable.numpy() for name, variable in self._parts.model.variables.items()}
         return Result(self._step, weights, self._scores, best_step, best_score)
-
-
-class _Means:
-    """The means of a task's scores over micro-batches, weighted if the task has a `weight` output."""
-
-    def __init__(self, parts: Assembly) -> None:
-        self._names = parts.task.scores
-        self._sums = np.zeros(len(self._names) + 1)
-        self.runs, self.seconds = 0, 0.0
-
-    def add(self, outputs: Mapping[str, np.ndarray], seconds: float = 0.0) -> None:
-        weights = outputs.get("weight", np.ones_like(outputs["loss"]))
-        counted = weights != 0
-        with np.errstate(invalid="ignore"):
-            self._sums += [*(outputs[name][counted] @ weights[counted] for name in self._names), weights.sum()]
-        self.runs, self.seconds = self.runs + 1, self.seconds + seconds
-
-    def result(self, workers: Workers | None) -> dict[str, float]:
-        *sums, total = map(float, workers.mean(self._sums) if workers else self._sums)
-        return {name: value / total if total else math.nan for name, value in zip(self._names, sums)}

@@ -52,6 +52,11 @@ def replace_text(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
+def fate(code: int) -> str:
+    """Say how a process with this exit code has ended."""
+    return f"exited with status {code}" if code >= 0 else f"was ended by a signal ({signal.strsignal(-code)})"
+
+
 class StopRequest:
     """Inside a `with` block, notes SIGINT or SIGTERM in `signal`. A second Ctrl-C interrupts as usual."""
 

@@ -16,7 +16,7 @@ import tensorflow as tf
 from rich import progress
 from rich.console import Console
 
-from ipu_optim.training.errors import TrainingError
+from ipu_optim.training.errors import TrainingError, reason
 from ipu_optim.training.process import replace_text
 
 _FORMATS = {"learning_rate": "rate {:.5g}", "loss_scale": "scale {:.8g}", "examples_per_second": "{:,.0f} examples/s"}
@@ -105,7 +105,9 @@ class Logs:
             yield
         except (OSError, tf.errors.OpError) as error:
             fix = "If the disk is full, free some space and run the same command again."
-            raise TrainingError(f"The logs in {self._path.parent} could not be written: {error}. {fix}") from error
+            raise TrainingError(
+                f"The logs in {self._path.parent} could not be written: {reason(error)}. {fix}"
+            ) from error
 
 
 def write_history(run_dir: Path, history: list[dict[str, Any]]) -> None:

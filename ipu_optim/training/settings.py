@@ -9,16 +9,17 @@ import os
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Optional, Union
+from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Optional
 
 from ipu_optim import schema
+from ipu_optim.config import reading
 from ipu_optim.config.overrides import apply_settings
 from ipu_optim.config.translation import Translation, translate
 from ipu_optim.errors import ConfigError, ConfigWarning
 from ipu_optim.schema import Count, Positive, Steps, option, refuse
 from ipu_optim.training import newbob, task
 
-Source = Union[str, "os.PathLike[str]", Mapping[str, Any], None]
+Source = Optional[reading.Source]
 
 _DEFAULT_CONFIG = {"optimizer": "adam", "learning_rate": 0.003}
 _SPELLED_OUT_FIRST = ("task=", "task.", "trainer.newbob")

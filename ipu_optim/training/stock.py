@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from ipu_optim import _compat
 from ipu_optim._compat.checkpoints import checkpointed_objects
+from ipu_optim.errors import ConfigError
 from ipu_optim.factory import OptimizerFunction
 from ipu_optim.step.variables import unwrap
 from ipu_optim.training import checkpoints, state
@@ -62,6 +63,7 @@ def warm_start(
 
     Raises:
         TrainingError: If the checkpoint does not fit. Nothing is loaded then.
+        ConfigError: If the optimizer's options turn out to be bad as its state is created.
     """
     given = variables if isinstance(variables, Mapping) else named([unwrap(variable) for variable in variables])
     weights = {name: unwrap(variable) for name, variable in given.items()}
@@ -74,9 +76,9 @@ def warm_start(
             _check(prefix, loads, f"Its variables are: {', '.join(sorted(layout.weights)[:40])}.")
             if optimizer_function and any(key in layout.slots for key in keys.values()):
                 loads += _moments(reader, layout, optimizer_function, weights, prefix)
+    except (ConfigError, TrainingError):  # These derive from types that damage also raises.
+        raise
     except checkpoints.DAMAGE as error:
-        if isinstance(error, TrainingError):
-            raise
         raise TrainingError(f"The checkpoint {prefix} cannot be read: {error}") from error
     _compat.load_values([variable for _, variable, _ in loads], [value for _, _, value in loads], session)
 

@@ -3,27 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from typing import Iterator, Sequence
 
 import numpy as np
 
 from ipu_optim.errors import WorkerError
-from ipu_optim.replicas.workers import Workers, connect
+from ipu_optim.replicas.workers import Workers
 from ipu_optim.training.errors import TrainingError
-
-_ABORT_SECONDS = 1.0
-
-
-@contextlib.contextmanager
-def joined(timeout: float) -> Iterator[Workers]:
-    try:
-        with connect(timeout) as workers:
-            yield workers
-    except WorkerError:
-        # TensorFlow 2.6 still reads a timed-out op's memory as it aborts, and crashes if a new op has taken that.
-        time.sleep(_ABORT_SECONDS)
-        raise
 
 
 def gathered(workers: Workers, numbers: Sequence[int]) -> np.ndarray:

@@ -19,7 +19,7 @@ from typing import Any, Callable, Mapping, NamedTuple
 
 from ipu_optim.errors import ConfigError
 from ipu_optim.training.errors import TrainingError
-from ipu_optim.training.process import StopRequest
+from ipu_optim.training.process import StopRequest, fate
 
 
 class Outcome(NamedTuple):
@@ -45,9 +45,7 @@ def run(config: Mapping[str, Any], folder: Path, report: Callable[[int, float], 
             process.join()
     if outcome or request.signal:
         return outcome or Outcome()
-    code = process.exitcode or 0
-    fate = f"was ended by a signal ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
-    return Outcome(error=f"Its process {fate}.")
+    return Outcome(error=f"Its process {fate(process.exitcode or 0)}.")
 
 
 def _started_server() -> Any:

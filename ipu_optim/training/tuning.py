@@ -13,9 +13,8 @@ import warnings
 from pathlib import Path
 from typing import Any, Iterable, Iterator, Mapping, NamedTuple
 
-import yaml
-
 from ipu_optim import schema
+from ipu_optim.config.formats import yaml_text
 from ipu_optim.errors import ConfigError
 from ipu_optim.training import search, task
 from ipu_optim.training import settings as configs
@@ -151,7 +150,7 @@ class _Study:
         config = search.with_values(self._config, values)
         plain = schema.plain({**config, "task": {**config["task"], "name": _importable(config["task"]["name"])}})
         heading = f"# Trial {trial.number}: {self._trainer.score} {trial.value:.6g}\n"
-        text = yaml.safe_dump(json.loads(json.dumps(plain, default=str)), sort_keys=False)
+        text = yaml_text.dump(json.loads(json.dumps(plain, default=str)))
         replace_text(self._folder / "best.yaml", heading + text)
         return Best(trial.value, values, config, self._folder / trial.user_attrs["folder"])
 

@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from ipu_optim import ConfigError
+from ipu_optim.config.reading import read
 from ipu_optim.training import TrainingError, train
 from tests.training import tasks
 from tests.training.tasks import log, saved_steps
@@ -52,6 +53,12 @@ def test_real_trials_fail_alone_and_the_best_config_trains_to_its_score(tmp_path
     assert best.values == {"task.crash": None, "task.width": 4}
     assert best.score == log(best.run_dir, "validation")[-1]["loss"]
     assert train(tmp_path / "best.yaml", run_dir=tmp_path / "again", quiet=True).best_score == best.score
+
+
+def test_text_that_looks_like_a_number_stays_text_in_the_best_config(tmp_path, quick_trials):
+    source = study_of({"learning_rate": RATE}, {"initial_checkpoint": "1e3"}, trials=1)
+    tune(source, run_dir=tmp_path, quiet=True)
+    assert read(tmp_path / "best.yaml").data["trainer"]["initial_checkpoint"] == "1e3"
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

@@ -81,6 +81,13 @@ def test_a_misfit_loads_nothing(tmp_path):
     assert not w.numpy().any()
 
 
+def test_a_bad_option_is_not_blamed_on_the_checkpoint(tmp_path):
+    saver_checkpoint(tmp_path, "adam")
+    function = ipu_optim.adam(0.1, state_dtype={"x": "float16"})
+    with pytest.raises(ipu_optim.ConfigError, match="no such slot"):
+        warm_start(tmp_path, [tf.Variable(tf.zeros(3), name="model/w")], function)
+
+
 def test_state_that_is_not_understood_is_refused(tmp_path):
     w, stock = tf.Variable([1.0], name="w"), v1.train.RMSPropOptimizer(0.1)
     stock.apply_gradients([(tf.ones(1), w)])

@@ -33,9 +33,13 @@ def children(process):
     return list(map(int, Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()))
 
 
+def state_in(folder):
+    return (folder / "stat").read_text().rpartition(")")[2].split()[0]
+
+
 def is_gone(pid):
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
+        return state_in(Path(f"/proc/{pid}")) == "Z"
     except (FileNotFoundError, ProcessLookupError):
         return True
 
@@ -177,7 +181,8 @@ def test_the_launcher_ends_the_rest_when_one_is_killed(idle):
 def test_workers_end_with_the_launcher_even_when_frozen(idle):
     process, workers = idle
     os.kill(workers[0], signal.SIGSTOP)
-    wait_for(lambda: "T" in Path(f"/proc/{workers[0]}/stat").read_text().rpartition(")")[2].split()[0])
+    # The system hangs up on an orphan only if all of its threads had stopped by then.
+    wait_for(lambda: all(state_in(thread) == "T" for thread in Path(f"/proc/{workers[0]}/task").iterdir()))
     process.kill()
     assert process.communicate(timeout=600)[1].count("the launcher has died") >= 2
 

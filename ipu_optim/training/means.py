@@ -1,0 +1,30 @@
+"""Averaging a task's scores over micro-batches and workers."""
+
+from __future__ import annotations
+
+import math
+from typing import Mapping, Sequence
+
+import numpy as np
+
+from ipu_optim.replicas.workers import Workers
+
+
+class Means:
+    """The means of a task's scores over micro-batches, weighted if the task has a `weight` output."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = names
+        self._sums = np.zeros(len(self._names) + 1)
+        self.runs, self.seconds = 0, 0.0
+
+    def add(self, outputs: Mapping[str, np.ndarray], seconds: float = 0.0) -> None:
+        weights = outputs.get("weight", np.ones_like(outputs["loss"]))
+        counted = weights != 0
+        with np.errstate(invalid="ignore"):
+            self._sums += [*(outputs[name][counted] @ weights[counted] for name in self._names), weights.sum()]
+        self.runs, self.seconds = self.runs + 1, self.seconds + seconds
+
+    def result(self, workers: Workers | None) -> dict[str, float]:
+        *sums, total = map(float, workers.mean(self._sums) if workers else self._sums)
+        return {name: value / total if total else math.nan for name, value in zip(self._names, sums)}

@@ -1,0 +1,49 @@
+"""What a run tells its user as it starts."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, Mapping
+
+from ipu_optim.backend import backend
+from ipu_optim.errors import ConfigWarning
+from ipu_optim.training import settings
+from ipu_optim.training.assembly import Assembly
+from ipu_optim.training.checkpoints import Checkpoint
+from ipu_optim.training.reporting import Display
+
+
+def introduce(display: Display, parts: Assembly, workers: int) -> None:
+    where = f"the {backend()} backend" + (f", in {workers} workers" if workers > 1 else "")
+    display.say(f"{parts.model.parameter_count:,} parameters in {len(parts.task.stages)} stages on {where}.")
+    display.say(
+        f"{parts.plan.total:,} steps of {parts.state.optimizer}, {parts.examples_per_step:,} examples each, "
+        f"{parts.plan.epoch:,} to an epoch and {parts.loop} to a loop."
+    )
+    if parts.options.steps_per_loop not in (None, parts.loop) and not parts.options.debug_nonfinite:
+        _warn(
+            f"trainer.steps_per_loop is {parts.options.steps_per_loop}, but a loop has {parts.loop} steps, so "
+            "that it divides the intervals and the first and last step. Make those multiples of it."
+        )
+
+
+def resuming(display: Display, parts: Assembly, saved: Checkpoint, config: Mapping[str, Any]) -> None:
+    """Say where the run goes on from, and what has changed since. `config` is flattened."""
+    record = saved.record
+    done = record.step >= parts.plan.total
+    display.say(f"{'Already at' if done else 'Resuming from'} step {record.step}.")
+    changes = settings.differences(record.config, config)
+    if changes:
+        display.say(f"The config has changed: {changes}.")
+    new_rate = record.config.get("learning_rate") != config.get("learning_rate")
+    if new_rate and parts.newbob and "newbob/state" in saved.tensors:
+        _warn("Newbob goes on from the rate that it had reached, not from the new learning_rate.")
+    if record.num_examples != parts.data.num_examples:
+        sizes = f"The data had {record.num_examples:,} examples, and now has {parts.data.num_examples:,}"
+        _warn(f"{sizes}, so its order differs from here on.")
+    if not (parts.data.repeats_itself or done):
+        display.say(f"The dataset draws its own random numbers: reading {record.position:,} examples again.")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, ConfigWarning, stacklevel=3)
