@@ -25,6 +25,9 @@ class OptimizerFunction(Store):
     `tf.train.Checkpoint(optimizer=function)` and `tf.compat.v1.train.Saver` both save that state.
     """
 
+    # This class is public, so what it offers only to the rest of the package has an underscore: `_algorithm`,
+    # `_options`, `_step` and `_create_state`, and the members that `Store` lists.
+
     def __init__(self, algorithm: Algorithm, options: Options) -> None:
         super().__init__()
         self._algorithm, self._options = algorithm, options

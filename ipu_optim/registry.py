@@ -13,7 +13,7 @@ import tensorflow as tf
 from typing_extensions import get_type_hints
 
 from ipu_optim import schema
-from ipu_optim.errors import ConfigError, suggest
+from ipu_optim.errors import ConfigError
 from ipu_optim.factory import OptimizerFunction
 from ipu_optim.step.algorithm import DECAY_OPTIONS, Algorithm
 from ipu_optim.step.options import Options
@@ -56,7 +56,7 @@ def get(name: str) -> Factory:
     if key not in _factories and key in _plugins():
         _load(key, _plugins()[key])
     if key not in _factories:
-        schema.refuse("optimizer", name, f"choose one of {', '.join(available())}.{suggest(name, available())}")
+        schema.refuse("optimizer", name, schema.choose(name, available()))
     return _factories[key]
 
 

@@ -7,7 +7,7 @@ import inspect
 import math
 import re
 import reprlib
-from typing import Any, Callable, Mapping, NamedTuple, NoReturn, Sequence, Tuple, TypeVar
+from typing import Any, Callable, Collection, Mapping, NamedTuple, NoReturn, Sequence, Tuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -80,6 +80,11 @@ def brief(value: object) -> str:
 def refuse(key: str, value: object, problem: str) -> NoReturn:
     """Raise the error for a bad value. Like every error about an option, it starts with the key."""
     raise ConfigError(f"{key}: {brief(value)} is not valid: {problem}")
+
+
+def choose(given: object, known: Collection[str]) -> str:
+    """Return the fix for a name that is not among the `known` ones."""
+    return f"choose one of {', '.join(known)}.{suggest(given, known)}"
 
 
 def convert(key: str, value: Any, annotation: Any) -> Any:

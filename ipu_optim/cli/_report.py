@@ -32,8 +32,7 @@ def show(loaded: Loaded, name: str, curve: Curve | None, steps: list[int], memor
 
 def _options(out: Console, loaded: Loaded) -> None:
     rows = list(explanation.rows(loaded))
-    own = {"optimizer", *loaded.function._algorithm.values}
-    listed = [row for row in rows if row.origins or row.key in own or (row.stated and row.value)]
+    listed = [row for row in rows if row.origins or row.essential or (row.stated and row.value)]
     heading(out, "Options", "* assumed by default")
     cells = [(row.key, shown(row.value) + ("" if row.origins else " *"), _origin(row, loaded)) for row in listed]
     columns(out, cells, ("cyan", "", "dim"))

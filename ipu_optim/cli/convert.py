@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from ipu_optim.cli._errors import user_errors
+from ipu_optim.cli._errors import show_warning, user_errors
 from ipu_optim.cli._source import load_source, source_options
 
 
@@ -28,7 +28,7 @@ def convert(output: str | None, **source: Any) -> None:
         loaded = load_source(**source)
         text = yaml_text.dump(loaded.to_config())
         for message in loaded.warnings:
-            click.echo(f"Warning: {message}", err=True)
+            show_warning(message)
         if output:
             Path(output).write_text(text, encoding="utf-8")
         else:

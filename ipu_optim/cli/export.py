@@ -7,7 +7,7 @@ from typing import Any, Iterator
 
 import click
 
-from ipu_optim.cli._training import plain_messages
+from ipu_optim.cli._errors import user_errors
 
 
 @click.command()
@@ -19,7 +19,7 @@ def export(run_dir: Path, best: bool, everything: bool) -> None:
     from ipu_optim.training.checkpoints import Checkpoints
     from ipu_optim.training.state import WEIGHTS
 
-    with plain_messages():
+    with user_errors():
         checkpoints = Checkpoints(run_dir)
         checkpoint = checkpoints.best() if best else checkpoints.newest()
     if checkpoint is None:

@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from ipu_optim.cli._training import plain_messages
+from ipu_optim.cli._errors import user_errors
 
 
 @click.command()
@@ -33,7 +33,7 @@ def train(
     from ipu_optim import training
     from ipu_optim.training import launcher
 
-    with plain_messages():
+    with user_errors():
         if workers > 1:
             options = [f"--run-dir={run_dir}", f"--timeout={timeout}", *(f"--set={each}" for each in settings)]
             options += [*([f"--steps={steps}"] if steps else []), *(["--", config] if config else [])]

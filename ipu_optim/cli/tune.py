@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from ipu_optim.cli._training import plain_messages
+from ipu_optim.cli._errors import user_errors
 
 
 @click.command()
@@ -26,5 +26,5 @@ def tune(config: str, run_dir: str | None, trials: int | None, settings: tuple[s
     from ipu_optim import training
 
     changes = [*settings, *([f"tune.trials={trials}"] if trials else [])]
-    with plain_messages():
+    with user_errors():
         training.tune(config, run_dir=run_dir or f"{Path(config).stem}-study", settings=changes)

@@ -22,12 +22,15 @@ class Row(NamedTuple):
     origins: tuple[Origin, ...]
     stated: bool
     """Whether the config or its dialect gives the value. If so and there are no origins, it is the app's default."""
+    essential: bool = False
+    """Whether it is the algorithm's name or one of its own options, which matter even at their defaults."""
 
 
 def rows(loaded: Loaded) -> Iterator[Row]:
     """Yield every option with its value, those of schedules and the like under dotted keys."""
     algorithm, options = loaded.function._algorithm, loaded.function._options
-    for name, value in {"optimizer": algorithm.name, **algorithm.values, **vars(options)}.items():
+    own = {"optimizer": algorithm.name, **algorithm.values}
+    for name, value in {**own, **vars(options)}.items():
         origins, stated = loaded.origins.get((name,), ()), (name,) in loaded.origins
         if isinstance(value, DynamicLossScale):
             inner = [found for path, found in loaded.origins.items() if path[0] == name]
@@ -35,7 +38,7 @@ def rows(loaded: Loaded) -> Iterator[Row]:
         if isinstance(value, schema.Settings):
             yield from _fields(loaded, name, value)
         else:
-            yield Row(name, schema.plain(value), origins, stated)
+            yield Row(name, schema.plain(value), origins, stated, name in own)
 
 
 def _fields(loaded: Loaded, name: str, record: Any) -> Iterator[Row]:

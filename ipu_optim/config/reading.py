@@ -22,11 +22,6 @@ _PARSERS = {
 }
 
 
-def read_file(source: str | os.PathLike[str]) -> dict[str, Any]:
-    """Return the mapping in a YAML, JSON or TOML file."""
-    return read(source).data
-
-
 def read(source: Source) -> Document:
     """Return a file's or a mapping's contents, as a copy that is within the limits."""
     if isinstance(source, Mapping):

@@ -101,7 +101,7 @@ class Section:
         """Return the one of the `known` names that the key gives, in any letter case."""
         name = fold(self[key])
         if name not in known:
-            self.refuse(key, f"choose one of {', '.join(known)}.{suggest(name, known)}")
+            self.refuse(key, schema.choose(name, known))
         return name
 
     def optimizer(self, key: str, known: Collection[str], request: Request) -> str | None:

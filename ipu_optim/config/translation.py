@@ -98,8 +98,7 @@ def _select(document: Document, key: str | None) -> Document:
 
 def _dialect(document: Document, base: Document | None, chosen: str | None, siblings: Iterable[Any]) -> str:
     if chosen is not None and fold(chosen) not in dialects.DIALECTS:
-        known = dialects.DIALECTS
-        schema.refuse("dialect", chosen, f"choose one of {', '.join(known)}.{suggest(chosen, known)}")
+        schema.refuse("dialect", chosen, schema.choose(chosen, dialects.DIALECTS))
     name = dialects.recognise(document.data)
     if base is not None and name in (None, "native"):  # An overlay may be too short to show its dialect.
         name = dialects.recognise(base.data) or name

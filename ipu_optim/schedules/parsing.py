@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any, Mapping, NamedTuple, Tuple
 
 from ipu_optim import schema
-from ipu_optim.errors import ConfigError, suggest
+from ipu_optim.errors import ConfigError
 from ipu_optim.schedules.decay import SCHEDULES, Schedule
 from ipu_optim.schedules.warmup import Warmup
 
@@ -33,8 +33,7 @@ def parse_schedule(given: Mapping[str, Any], length: RunLength, warmup: Warmup |
     if name is None:
         raise ConfigError(f"learning_rate.schedule is missing: choose one of {', '.join(SCHEDULES)}.")
     if cls is None:
-        hint = suggest(name, SCHEDULES)
-        schema.refuse("learning_rate.schedule", name, f"choose one of {', '.join(SCHEDULES)}.{hint}")
+        schema.refuse("learning_rate.schedule", name, schema.choose(name, SCHEDULES))
     given = _in_steps(cls, "learning_rate", given, length)
     if length.total_steps and "decay_steps" in {f.name for f in dataclasses.fields(cls)}:
         delay = warmup.steps if warmup and warmup.mode == "shift" else 0

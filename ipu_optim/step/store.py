@@ -16,6 +16,10 @@ class Store(_compat.LazyTrackable):
     A checkpoint may be restored before the state exists: values are filled in as it is created.
     """
 
+    # Users see the members of this class on `OptimizerFunction`, so those for the rest of the package have an
+    # underscore: `_scalar` and `_slot` create state, `_keep` and `_keep_slot` adopt an algorithm's own,
+    # `_is_the_steps` tells the two apart, and `_scalars` has all scalars under the names that are stored.
+
     def __init__(self) -> None:
         self._scalars: dict[str, tf.Variable] = {}
         self._created: dict[tuple[str, tf.Graph | None], tf.Variable] = {}

@@ -1,7 +1,9 @@
 """`explain`, `convert` and `list`."""
 
 import json
+import os
 import re
+import subprocess
 import sys
 
 import pytest
@@ -172,6 +174,16 @@ assert "no such file" in CliRunner().invoke(main, ["explain", "absent.yaml"]).ou
 print(sorted({"tensorflow", "matplotlib"} & set(sys.modules)))
 """
     assert python("-c", script, cwd=tmp_path).stdout.strip() == "[]"
+
+
+def test_a_reader_that_has_left_is_no_error_to_tell_of(tmp_path):
+    (tmp_path / "run.yaml").write_text("optimizer: adam\nlearning_rate: 0.1\n")
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer) as closed:
+        command = [sys.executable, "-m", "ipu_optim", "convert", tmp_path / "run.yaml"]
+        done = subprocess.run(command, stdout=closed, stderr=subprocess.PIPE, text=True, timeout=600)
+    assert (done.returncode, done.stderr) == (1, "")
 
 
 def test_a_mistake_is_all_that_a_new_process_prints(tmp_path):

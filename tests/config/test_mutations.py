@@ -1,6 +1,7 @@
 """Whatever a config has become, the reader answers with a working function or a `ConfigError`."""
 
 import copy
+import inspect
 import json
 import math
 import os
@@ -48,7 +49,9 @@ def vocabulary(dialect):
             for item in value.items() if isinstance(value, dict) else value:
                 collect(item)
 
-    collect(tuple(value for name, value in vars(DIALECTS[dialect]).items() if name.isupper()))
+    top = DIALECTS[dialect]
+    parts = [part for _, part in inspect.getmembers(top, inspect.ismodule) if part.__package__ == top.__name__]
+    collect(tuple(value for module in (top, *parts) for name, value in vars(module).items() if name.isupper()))
     if dialect == "native":
         words.update(part for row in explanation.rows(load(SAMPLES[dialect])) for part in row.key.split("."))
     return sorted(words)

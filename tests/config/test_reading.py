@@ -9,7 +9,7 @@ from ipu_optim import ConfigError, adamw, from_config
 from ipu_optim.config.document import MAX_BYTES, MAX_DEPTH
 from ipu_optim.config.formats import yaml_text
 from ipu_optim.config.overrides import apply_settings
-from ipu_optim.config.reading import read_file
+from ipu_optim.config.reading import read
 
 EXPECTED = adamw(
     {"schedule": "stepwise", "boundaries": [1000], "values": [1e-4, 0.5]}, amsgrad=True, outputs=(None, "loss")
@@ -63,13 +63,13 @@ def test_the_format_is_recognised_without_its_extension(kind, write):
 
 def test_json_with_comments_and_trailing_commas(write):
     text = '{ /* a: "b" */ "a": "x // y, ]", # c\n "b": [1, 2, /* d */ ], "c": "\\" /* e */", // f\n}'
-    assert read_file(write("a.json", text)) == {"a": "x // y, ]", "b": [1, 2], "c": '" /* e */'}
+    assert read(write("a.json", text)).data == {"a": "x // y, ]", "b": [1, 2], "c": '" /* e */'}
 
 
 def test_yaml_scalars(write):
     text = "a: [1e-4, 5e8, 1_000, .5, '16.32', 0x10, ~, off, 010, 1:30, 2024-01-02, !!str 1, !!float '2']\non: 1\n3: x"
     values = [1e-4, 5e8, 1000, 0.5, "16.32", 16, None, False, "010", "1:30", "2024-01-02", "1", 2]
-    assert read_file(write("a.yaml", text)) == {"a": values, "on": 1, 3: "x"}
+    assert read(write("a.yaml", text)).data == {"a": values, "on": 1, 3: "x"}
 
 
 def test_yaml_anchors_merges_and_tuples(write):
@@ -80,7 +80,7 @@ def test_yaml_anchors_merges_and_tuples(write):
     listed: {<<: [*a, *b]}
     same: *a
     """
-    data = read_file(write("a.yaml", text))
+    data = read(write("a.yaml", text)).data
     assert data["repeated"] == {"x": 1, "y": 2, "z": 3, "t": [3, 4]}
     assert data["listed"] == {"x": 1, "y": 1, "z": 1, "t": [3, 4]}
     assert data["same"] == data["a"] and data["same"] is not data["a"]
@@ -93,11 +93,11 @@ def test_yaml_needs_no_libyaml(write, monkeypatch):
 
 def test_what_is_written_reads_back(write):
     data = {"task": {"a": ["1e5", "no", "Null", "", "é", 1e-5, 1e22, None], "b": [{"c": 1}], 2: "x: y"}}
-    assert read_file(write("a.yaml", yaml_text.dump(data))) == yaml.safe_load(yaml_text.dump(data)) == data
+    assert read(write("a.yaml", yaml_text.dump(data))).data == yaml.safe_load(yaml_text.dump(data)) == data
 
 
 def test_a_key_may_repeat_with_the_same_value(write):
-    assert read_file(write("a.yaml", "a: [1]\nb: 2\na: [1.0]\n")) == {"a": [1], "b": 2}
+    assert read(write("a.yaml", "a: [1]\nb: 2\na: [1.0]\n")).data == {"a": [1], "b": 2}
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40))

@@ -1,4 +1,4 @@
-"""The config formats that are understood. Each module has the same three members:
+"""The config formats that are understood. Each module or package has the same three members:
 
 - `recognises(data)`: whether a mapping is in this dialect.
 - `translate(section, request)`: the native form. Values that come from the user's keys are `Traced`, and None

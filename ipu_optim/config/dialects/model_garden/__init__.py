@@ -1,0 +1,130 @@
+"""TensorFlow Model Garden: a whole experiment file, or a bare `optimizer_config`."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping
+
+from ipu_optim.config.dialects._shared import has_any, passed_total, unless_zero
+from ipu_optim.config.dialects.model_garden.blocks import AMOUNT, FROM_BASE, LABELS, renamed
+from ipu_optim.config.dialects.model_garden.optimizers import OPTIMIZERS, read_optimizer
+from ipu_optim.config.dialects.model_garden.rates import SCHEDULES, read_rate, read_warmup
+from ipu_optim.config.document import Document, fold, lookup
+from ipu_optim.config.section import Declaration, Request, Section, Traced, argument
+from ipu_optim.schema import Fraction, Steps
+
+SETTINGS: Declaration = {}
+
+_PARTS = ("optimizer", "learning_rate", "warmup", "ema")
+_EMA: Declaration = {"average_decay": (Fraction, 0.99), "start_step": (Steps, 0), "dynamic_decay": (bool, True)}
+
+
+def recognises(data: Mapping[Any, Any]) -> bool:
+    if lookup(data, "trainer", "optimizer_config") is not None or has_any(data, "optimizer_config"):
+        return True
+    optimizer, rate = lookup(data, "optimizer"), lookup(data, "learning_rate")
+    if optimizer is None and rate is None:  # A fragment of an experiment.
+        signs = [("runtime",), ("task", "model"), ("task", "train_data")]
+        return any(isinstance(lookup(data, *path), dict) for path in signs)
+    if isinstance(optimizer, dict):
+        return has_any(optimizer, "type", "optimizer", *OPTIMIZERS)
+    return (
+        optimizer is None
+        and isinstance(rate, dict)
+        and has_any(rate, "type", *SCHEDULES)
+        and not has_any(rate, "schedule")
+    )
+
+
+def aligned(first: Document, second: Document) -> list[Document]:
+    """Give a file and its base the same layout, so that one can be laid over the other."""
+    layout = ("trainer", "optimizer_config")
+    depths = [_depth(document.data) for document in (first, second)]
+    documents = []
+    for document, depth in zip((first, second), depths):
+        for key in layout[::-1][depth : max(depths)]:
+            document = document.under(key)
+        documents.append(document)
+    return documents
+
+
+def _depth(data: Mapping[Any, Any]) -> int:
+    """Return how many levels down the optimizer's settings belong."""
+    if has_any(data, *_PARTS):
+        return 0
+    return 1 if has_any(data, "optimizer_config") else 2
+
+
+def translate(config: Section, request: Request) -> dict[str, Any]:
+    trainer = config.section("trainer").declare({"train_steps": (Steps, 0)})
+    root = _optimizer_config(config, trainer)
+    parts = {key: root.section(key).declare({"type": (str, None)}) for key in _PARTS[:3]}
+    _require_types(root, parts, request)
+    options = read_optimizer(parts["optimizer"], request)
+    if not request.has_rate:
+        warmup = read_warmup(parts["warmup"])
+        rate = read_rate(parts["learning_rate"], warmup["steps"].value if warmup else 0)
+        options.update(learning_rate=rate, warmup=warmup)
+    if "ema" in root:
+        options["moving_average"] = _moving_average(root.section("ema"))
+    options["total_steps"] = passed_total(request) or unless_zero(trainer, "train_steps")
+    options["loss_scale"] = _loss_scale(config.section("runtime"))
+    losses = config.section("task").section("losses").declare({"l2_weight_decay": AMOUNT})
+    if losses["l2_weight_decay"]:
+        losses.warn("l2_weight_decay", "is a term of the task's loss, not of the optimizer. Add it to your loss.")
+    if "trainer" in config and not request.has_base:
+        _warn_of_inherited(root, options, request)
+    return options
+
+
+def _optimizer_config(config: Section, trainer: Section) -> Section:
+    if "optimizer_config" in config:
+        root = config.section("optimizer_config")
+    elif isinstance(lookup(config.data, "optimizer", "optimizer"), dict):
+        root = config.declare({"optimizer": (Any, None)}).section("optimizer")
+    elif "optimizer_config" not in trainer and any(key in config for key in _PARTS):
+        root = config.declare(dict.fromkeys(("trainer", "task", "runtime"), (Any, None)))
+    else:
+        root = trainer.section("optimizer_config")
+    return root.declare(dict.fromkeys(_PARTS, (Any, None))).check_closed()
+
+
+def _require_types(root: Section, parts: Mapping[str, Section], request: Request) -> None:
+    needed = {
+        "optimizer": not request.optimizer,
+        "learning_rate": not request.has_rate,
+        "warmup": not request.has_rate and parts["warmup"].data and not parts["warmup"].mentions("type"),
+    }
+    absent = [key for key, part in parts.items() if needed[key] and "type" not in part]
+    if absent:
+        root.lacks([parts[key].name("type") if key in root else root.name(key) for key in absent], FROM_BASE)
+
+
+def _moving_average(block: Section) -> dict[str, Any]:
+    block.declare({**_EMA, **LABELS, "trainable_weights_only": (bool, True)}).check_closed()
+    if not block["trainable_weights_only"]:
+        block.warn("trainable_weights_only", "is not honoured: only the weights that train are averaged.")
+    return renamed(block, _EMA)
+
+
+def _loss_scale(runtime: Section) -> Traced | None:
+    """Model Garden scales the loss only in float16, and then dynamically unless told otherwise."""
+    runtime.declare({"loss_scale": (Any, None), "mixed_precision_dtype": (str, "")})
+    if runtime["mixed_precision_dtype"].lower() == "float16":
+        scale = "dynamic" if runtime["loss_scale"] is None else runtime["loss_scale"]
+        return runtime.trace(scale, "loss_scale", "mixed_precision_dtype")
+    if "loss_scale" in runtime:
+        runtime.warn("loss_scale", "is not used, as in Model Garden: mixed_precision_dtype is not float16.")
+    return None
+
+
+def _warn_of_inherited(root: Section, options: Mapping[str, Any], request: Request) -> None:
+    """Name the absent settings that experiments are known to change from their classes' defaults."""
+    candidates = {"weight_decay_rate": options.get("weight_decay"), "gradient_clip_norm": options.get("clip_norm")}
+    if fold(lookup(root.data, "learning_rate", "type")) == "polynomial":
+        candidates["end_learning_rate"] = lookup(options, "learning_rate", "final")
+    assumed = [f"{key} {each.value:g}" for key, each in candidates.items() if each and not each.origins]
+    if not root.mentions("warmup") and not request.has_rate:
+        assumed.append("no warmup")
+    if assumed:
+        fix = f"If the file's experiment sets these, pass its optimizer_config as {argument('base')}."
+        root.note(f"Model Garden's class defaults are assumed: {', '.join(assumed)}. {fix}")
