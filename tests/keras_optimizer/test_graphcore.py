@@ -1,0 +1,62 @@
+"""`keras_optimizer()`, driven as Graphcore's Keras drives it."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from numpy.testing import assert_allclose
+
+from ipu_optim import ConfigError, ipu, sgd, sgdm
+from ipu_optim._compat.keras import keras
+from ipu_optim.step import variables
+from tests.harness import train
+from tests.keras_optimizer.networks import keras_2
+
+
+class GraphcoreShim(tf.compat.v1.train.Optimizer):
+    """Makes the two calls that Graphcore's Keras makes on a model's optimizer."""
+
+    def __init__(self, optimizer):
+        super().__init__(False, "shim")
+        self.optimizer = optimizer
+
+    def compute_gradients(self, loss, *_, **__):
+        weights = variables.trainable()
+        return list(zip(self.optimizer.get_gradients(loss, weights), weights))
+
+    def apply_gradients(self, grads_and_vars, global_step=None, name=None):
+        return self.optimizer.apply_gradients(grads_and_vars)
+
+
+def through_graphcore_keras(function, gradients, **options):
+    optimizer = function.keras_optimizer()
+    return train(
+        lambda loss: ipu.pipelining_ops.OptimizerFunctionOutput(GraphcoreShim(optimizer), loss),
+        gradients,
+        "function",
+        **options,
+    )
+
+
+@keras_2
+def test_graphcore_keras_averages_micro_batches_and_replicas():
+    function = sgdm(1, loss_scale={"initial": 1024}, gradient_accumulation_count=2, clip_norm=10)
+    gradients = [[4, -2, 1, 1, 0, np.inf, 0, 0, 1, 1, 1, 1], [2] * 12]
+    result = through_graphcore_keras(function, gradients, count=2, replicas=2, repeat_count=3)
+    assert_allclose(result.weights, [-2.9, -5.8], rtol=1e-6)
+    assert (function.metrics["loss_scale"].numpy(), function.metrics["skipped_steps"].numpy()) == (512, 1)
+
+
+@keras_2
+def test_graphcore_keras_with_another_count_is_refused():
+    with pytest.raises(ConfigError, match="accumulates 4 micro-batches"):
+        through_graphcore_keras(sgd(1, gradient_accumulation_count=2), [[1] * 4], count=4)
+
+
+@keras_2
+def test_graphcore_keras_accepts_the_class():
+    optimizer = sgd(1).keras_optimizer()
+    own, parent = type(optimizer).__mro__[:2]
+    assert own.minimize == parent.minimize
+    assert not isinstance(optimizer._optimizer, keras.optimizers.Optimizer)
+    with pytest.raises(TypeError, match="use_v2_gradient_accumulation_optimizer"):
+        optimizer._prepare([])
