@@ -30,5 +30,7 @@ class IpuWarning(UserWarning):
 
 def suggest(name: object, known: Iterable[str]) -> str:
     """Return a sentence that offers the nearest of the `known` names, or an empty string."""
-    close = difflib.get_close_matches(str(name).lower(), list(known), n=1)
+    word, names = str(name).lower(), list(known)
+    initials = [each for each in names if "_" in each and word == "".join(part[:1] for part in each.split("_"))]
+    close = initials or difflib.get_close_matches(word, names, n=1)
     return f" Did you mean {close[0]!r}?" if close else ""

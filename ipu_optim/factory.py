@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from types import MappingProxyType
 from typing import Any, Iterator, Mapping, Sequence
 
 import tensorflow as tf
@@ -92,7 +91,7 @@ class OptimizerFunction(Store):
         `gradient_norm` (true, before clipping) with `clip_norm` or skipping, and
         `consecutive_skipped_steps` where updates can be skipped.
         """
-        return MappingProxyType(self._latest_step().counters.metrics)
+        return dict(self._latest_step().counters.metrics)
 
     @contextlib.contextmanager
     def averaged_weights(self, session: tf.compat.v1.Session | None = None) -> Iterator[None]:

@@ -84,6 +84,7 @@ def test_a_config_round_trips(name):
     ("options", "message"),
     [
         ({"loss_scael": 128}, "loss_scael: 128 .* Did you mean 'loss_scale'"),
+        ({"lr": 0.1}, "Did you mean 'learning_rate'"),
         ({"loss_scale": 0}, "loss_scale: 0"),
         ({"loss_scale": float("nan")}, "loss_scale: nan"),
         ({"learning_rate": -1}, "learning_rate: -1"),

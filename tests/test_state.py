@@ -190,3 +190,17 @@ def test_an_optimizers_scalar_does_not_replace_a_counter(scratch_registry, tmp_p
 def test_there_is_no_average_unless_asked_for():
     with pytest.raises(ValueError, match="moving_average option"), sgd(1).averaged_weights():
         pass
+
+
+def test_each_graph_has_its_own_state():
+    function, graphs = ipu_optim.adam(0.1), [tf.Graph(), tf.Graph()]
+    for graph in graphs:
+        with graph.as_default():
+            graph.add_to_collection("update", function.optimizer().minimize(2 * tf.Variable(1.0)))
+    for updates, graph in enumerate(graphs, start=1):
+        with tf.compat.v1.Session(graph=graph) as session:
+            session.run(tf.compat.v1.global_variables_initializer())
+            for _ in range(updates):
+                session.run(graph.get_collection("update"))
+            assert session.run(function.metrics)["applied_steps"] == updates
+            assert len(session.run(function.variables())) == len(tf.compat.v1.global_variables()) - 1

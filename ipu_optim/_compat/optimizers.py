@@ -10,6 +10,8 @@ from tensorflow.python.ops import variable_scope
 
 from ipu_optim._compat.variables import Trackable
 
+WeightUpdate = Callable[[Any, Any], Any]
+
 
 class LazyTrackable(Trackable):
     """An object that may create its variables at the moment when a checkpoint asks for them."""
@@ -38,6 +40,11 @@ def is_optimizer_v2(optimizer: object) -> bool:
         (cls.__module__, cls.__name__) == ("tensorflow.python.keras.optimizer_v2.optimizer_v2", "OptimizerV2")
         for cls in type(optimizer).__mro__
     )
+
+
+def wrap_weight_update(optimizer: Any, wrap: Callable[[WeightUpdate], WeightUpdate]) -> None:
+    """Replace the method with which a version 1 optimizer applies one gradient to one weight."""
+    optimizer._resource_apply_dense = wrap(optimizer._resource_apply_dense)
 
 
 def share_state(source: Any, target: Any) -> None:

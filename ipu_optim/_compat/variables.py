@@ -30,6 +30,11 @@ def is_resource_variable(variable: object) -> bool:
     return isinstance(variable, tf.Variable) and resource_variable_ops.is_resource_variable(variable)
 
 
+def graph_of(variable: tf.Variable) -> tf.Graph | None:
+    """Return the graph that owns a variable, or None if it is eager."""
+    return None if is_eager_tensor(variable.handle) else variable.graph
+
+
 def variables_read_by(graph: tf.Graph) -> list[tuple[tf.Variable, tf.Tensor]]:
     """Return the variables that a function's graph reads, in order of first use, with their handles there."""
     watched = {}

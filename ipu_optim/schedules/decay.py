@@ -87,7 +87,11 @@ def _initial() -> Any:
 
 
 def _decay_steps() -> Any:
-    return option(REQUIRED, "The length of the decay; or give decay_epochs or total_steps.", epochs="decay_epochs")
+    return option(
+        REQUIRED,
+        "The length of the decay; or give decay_epochs, or total_steps (--total-steps).",
+        epochs="decay_epochs",
+    )
 
 
 def _final() -> Any:

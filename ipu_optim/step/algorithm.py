@@ -8,7 +8,7 @@ from typing import Any, Callable, Mapping, NamedTuple
 import tensorflow as tf
 from typing_extensions import TypeAlias
 
-from ipu_optim import schema
+from ipu_optim import _compat, schema
 from ipu_optim.errors import ConfigWarning, suggest
 from ipu_optim.step.options import Options
 from ipu_optim.step.rule import UpdateRule
@@ -70,7 +70,7 @@ class Algorithm(NamedTuple):
             if type(optimizer).apply_gradients is not Optimizer.apply_gradients:
                 problem = f"{self.name} overrides apply_gradients, so it has no update per weight. {fix}"
                 schema.refuse("outline_updates", True, problem)
-            optimizer._resource_apply_dense = _outline_method(optimizer._resource_apply_dense)
+            _compat.wrap_weight_update(optimizer, _outline_method)
         if type(optimizer).compute_gradients.__qualname__.split(".")[0] not in ("Optimizer", "IpuOptimizer"):
             message = f"The compute_gradients of {self.name!r} is never called. Move its work to apply_gradients."
             warnings.warn(message, ConfigWarning, stacklevel=2)

@@ -6,12 +6,14 @@ than it saves, and on an IPU everything is compiled already.
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 from typing import Any, Callable
 
 import tensorflow as tf
 
+from ipu_optim import _compat
 from ipu_optim.step.rule import UpdateRule
 from ipu_optim.target import building_for_sdk
 
@@ -29,16 +31,17 @@ def deferred(rule: tf.compat.v1.train.Optimizer, prepare: Preparation) -> Prepar
     """Make the rule compile each large weight's update together with `prepare`. Returns what is left to prepare."""
     if not isinstance(rule, UpdateRule):  # A stock optimizer may use ops that XLA lacks.
         return prepare
-    apply = rule._resource_apply_dense
 
-    def apply_large(grad: tf.Tensor, handle: tf.Variable) -> Any:
-        def update(gradient: tf.Tensor) -> tf.Tensor:
-            apply(prepare(gradient, handle), handle)
+    def compile_if_large(apply: _compat.WeightUpdate, gradient: tf.Tensor, weight: tf.Variable) -> Any:
+        def update(scaled: tf.Tensor) -> tf.Tensor:
+            apply(prepare(scaled, weight), weight)
             return tf.constant(True)
 
-        return tf.group(tf.function(update, jit_compile=True, autograph=False)(grad))
+        if not _is_large(weight):
+            return apply(gradient, weight)
+        return tf.group(tf.function(update, jit_compile=True, autograph=False)(gradient))
 
-    rule._resource_apply_dense = lambda grad, handle: (apply_large if _is_large(handle) else apply)(grad, handle)
+    _compat.wrap_weight_update(rule, lambda apply: functools.partial(compile_if_large, apply))
     return lambda gradient, weight: gradient if _is_large(weight) else prepare(gradient, weight)
 
 

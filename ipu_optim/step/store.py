@@ -22,6 +22,7 @@ class Store(_compat.LazyTrackable):
 
     def __init__(self) -> None:
         self._scalars: dict[str, tf.Variable] = {}
+        self._scalars_by_graph: dict[tf.Graph | None, dict[str, tf.Variable]] = {}
         self._created: dict[tuple[str, tf.Graph | None], tf.Variable] = {}
         self._slots: dict[tuple[int, str], tuple[tf.Variable, tf.Variable]] = {}
         self._pending: dict[tuple[int, str], tuple[Any, Any]] = {}
@@ -36,12 +37,17 @@ class Store(_compat.LazyTrackable):
         return entry[1] if entry else None
 
     def variables(self) -> list[tf.Variable]:
-        """Return all the state that exists so far."""
+        """Return all the state that exists so far. If several graphs have some, that of the current or latest."""
         self._complete_state()
-        return [*self._scalars.values(), *(slot for _, slot in self._slots.values())]
+        graph = _compat.root_graph()
+        scalars = self._scalars_by_graph.get(graph)
+        if scalars is None and self._scalars_by_graph:
+            graph, scalars = list(self._scalars_by_graph.items())[-1]
+        slots = [slot for _, slot in self._slots.values() if _compat.graph_of(slot) is graph]
+        return [*(scalars or {}).values(), *slots]
 
     def _keep(self, name: str, variable: tf.Variable) -> tf.Variable:
-        self._scalars[name] = variable
+        self._scalars[name] = self._scalars_by_graph.setdefault(_compat.graph_of(variable), {})[name] = variable
         with tf.init_scope():
             self._track_trackable(variable, name, overwrite=True)
         return variable

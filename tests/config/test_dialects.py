@@ -157,7 +157,7 @@ def test_returnns_newbob_is_the_trainers():
 
 
 @needs_shared
-@pytest.mark.parametrize("case", reference("newbob.json", []), ids=lambda case: case["name"])
+@pytest.mark.parametrize("case", [pytest.param(case, id=case["name"]) for case in reference("newbob.json", [])])
 def test_translated_newbob_gives_returnns_rates(case):
     config = load(case["settings"]).to_config()
     rule, history = newbob.parse("newbob", config["trainer"]["newbob"]), []

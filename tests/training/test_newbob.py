@@ -17,7 +17,7 @@ def rates(newbob, scores):
 
 
 @needs_shared
-@pytest.mark.parametrize("case", reference("newbob.json", []), ids=lambda case: case["name"])
+@pytest.mark.parametrize("case", [pytest.param(case, id=case["name"]) for case in reference("newbob.json", [])])
 def test_rates_equal_returnns(case):
     translation = translate(case["settings"], dialect="returnn")
     newbob = Newbob(translation.options["learning_rate"], **translation.sections["trainer"]["newbob"])
