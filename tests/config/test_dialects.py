@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 
 import numpy as np
 import pytest
@@ -52,6 +53,7 @@ def test_conformers_sgdm_gets_true_gradients_summed_from_step_one(mode):
 @pytest.mark.parametrize("size", [1e-4, 5.0])
 def test_berts_update_over_replicas_and_micro_batches(reduction, optimizer, size):
     """The app's arithmetic, in its order, with gradients near epsilon and with clipped ones."""
+    warnings.filterwarnings("ignore", "exclude_from_weight_decay.* matches none")  # The model has no bias.
     config = {**BERT, "optimizer": optimizer, "reduction_type": reduction, "lr_schedule": "custom"}
     function = from_config({**config, "lr_schedule_by_step": {"0": 0.5}})
     gradients = size * np.array([[1.0, 0.0], [2.0, 1e-4], [3.0, 0.0], [4.0, 0.0]])
