@@ -47,7 +47,7 @@ def work(server: tf.distribute.Server, cluster: tf.train.ClusterSpec, index: int
         optimizer, hooks = ipu_optim.adam(schedule, loss_scale=512, clip_norm=1.0).optimizer(), []
         if args.synchronous:
             optimizer = v1.train.SyncReplicasOptimizer(optimizer, workers)
-            # With no spare tokens, each update takes exactly one gradient from each worker.
+            # With no spare tokens, each update takes one gradient from each worker.
             hooks.append(optimizer.make_session_run_hook(chief, num_tokens=0))
         global_step = v1.train.get_or_create_global_step()
         train = optimizer.minimize(loss, global_step)

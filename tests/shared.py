@@ -13,6 +13,9 @@ import pytest
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
 
+FULL = bool(os.environ.get("IPU_OPTIM_FULL_CHECKS"))
+"""Runs the checks that take minutes at their full size."""
+full = pytest.mark.skipif(not FULL, reason="takes minutes: set IPU_OPTIM_FULL_CHECKS=1")
 needs_shared = pytest.mark.skipif(
     not (SHARED / "reference").is_dir(), reason="needs the reference data in a folder 'shared' beside the checkout"
 )

@@ -7,7 +7,7 @@ import sys
 import time
 
 from tests.distributed import cluster
-from tests.shared import ROOT
+from tests.shared import ROOT, full
 
 EXAMPLE = [sys.executable, str(ROOT / "examples" / "parameter_server.py")]
 
@@ -22,6 +22,7 @@ def test_asynchronous_workers_learn(network):
     assert result_of(network, "--stagger", "0.5")[0] >= 95
 
 
+@full
 def test_a_synchronous_run_survives_a_frozen_worker(network, tmp_path):
     arguments = ["--synchronous", "--steps", "250"]
     saving = [*arguments, "--checkpoints", str(tmp_path / "run")]

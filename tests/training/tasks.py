@@ -6,15 +6,11 @@ import signal
 from pathlib import Path
 
 import numpy as np
-import pytest
 import tensorflow as tf
 
 from ipu_optim import ipu
 from ipu_optim.training import Task, train
 
-FULL = bool(os.environ.get("IPU_OPTIM_FULL_CHECKS"))
-"""Runs the checks that take minutes at their full size."""
-full = pytest.mark.skipif(not FULL, reason="takes minutes: set IPU_OPTIM_FULL_CHECKS=1")
 NAME = f"{__file__}:regression"
 
 _random = np.random.RandomState(0)

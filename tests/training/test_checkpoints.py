@@ -16,9 +16,9 @@ from ipu_optim import ConfigWarning
 from ipu_optim.cli import main
 from ipu_optim.training import Interrupted, TrainingError, checkpoints, train
 from ipu_optim.training.checkpoints import Checkpoints, Record
-from tests.shared import ROOT, python
+from tests.shared import FULL, ROOT, python
 from tests.training import tasks
-from tests.training.tasks import FULL, assert_same_bits, everything, log, run, saved_steps, stored
+from tests.training.tasks import assert_same_bits, everything, log, run, saved_steps, stored
 
 KEPT = Path(__file__).parent / "format-1"
 """Written with Python 3.8 and TensorFlow 2.6.3, by four steps of KEPT_CONFIG. Never write it again."""

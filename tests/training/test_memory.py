@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 
 from ipu_optim.training import train
-from tests.shared import ROOT, python
+from tests.shared import FULL, ROOT, python
 from tests.training import tasks
-from tests.training.tasks import FULL
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads memory from /proc")
 

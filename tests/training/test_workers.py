@@ -13,8 +13,9 @@ import pytest
 
 from ipu_optim import ConfigError
 from ipu_optim.training import launcher, train
+from tests.shared import FULL, full
 from tests.training import tasks
-from tests.training.tasks import FULL, assert_close, assert_same_bits, everything, full, log, saved_steps, stored
+from tests.training.tasks import assert_close, assert_same_bits, everything, log, saved_steps, stored
 
 horovod = pytest.mark.skipif(not importlib.util.find_spec("horovod"), reason="needs Horovod")
 CONFIG = everything(checkpoint_interval=4, summary_interval=4)
