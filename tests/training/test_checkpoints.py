@@ -16,7 +16,7 @@ from ipu_optim import ConfigWarning
 from ipu_optim.cli import main
 from ipu_optim.training import Interrupted, TrainingError, checkpoints, train
 from ipu_optim.training.checkpoints import Checkpoints, Record
-from tests.shared import FULL, ROOT, python
+from tests.shared import FULL, ROOT, full, python
 from tests.training import tasks
 from tests.training.tasks import assert_same_bits, everything, log, run, saved_steps, stored
 
@@ -192,7 +192,7 @@ def test_a_write_that_fails_loses_nothing(tmp_path, limit):
     assert Checkpoints(tmp_path).newest().tensors["weights/w"][0] == 1
 
 
-@tasks.full
+@full
 def test_a_full_disk_loses_nothing(tmp_path):
     (tmp_path / "disk").mkdir()
     mounted = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=1m none "$0" && exec "$@"', tmp_path / "disk"]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from ipu_optim.training import train
-from tests.shared import FULL, ROOT, python
+from tests.shared import FULL, ROOT, full, python
 from tests.training import tasks
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads memory from /proc")
@@ -51,7 +51,7 @@ def many_trials(folder):
 
 @pytest.mark.parametrize(
     "work",
-    ["long_run", pytest.param("many_trials", marks=tasks.full)],
+    ["long_run", pytest.param("many_trials", marks=full)],
 )
 def test_memory_stays_flat(tmp_path, work):
     sizes = json.loads(python("-m", "tests.training.test_memory", work, tmp_path, cwd=ROOT).stdout)
