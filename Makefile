@@ -1,5 +1,5 @@
 # Each target sets up what it needs in a virtual environment. `make test PYTHON=python3.8 VENV=.venv-sdk
-# TENSORFLOW=tensorflow==2.6.3` tests on the versions that Graphcore's SDK is built on.
+# TENSORFLOW='tensorflow==2.6.3 protobuf==3.19.6'` tests on the versions that Graphcore's SDK is built on.
 PYTHON ?= python3
 VENV ?= .venv
 TENSORFLOW ?=
