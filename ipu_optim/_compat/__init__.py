@@ -5,5 +5,6 @@ from ipu_optim._compat.distribute import *
 from ipu_optim._compat.functions import *
 from ipu_optim._compat.graphs import *
 from ipu_optim._compat.optimizers import *
+from ipu_optim._compat.owners import *
 from ipu_optim._compat.stack import *
 from ipu_optim._compat.variables import *

@@ -7,7 +7,7 @@ from typing import Any, Callable, Iterable
 
 import tensorflow as tf
 
-from ipu_optim._compat import unannotated
+from ipu_optim._compat import unannotated, unfrozen
 from ipu_optim.errors import ConfigWarning
 from ipu_optim.replicas import parameter_servers
 from ipu_optim.step import intake, variables
@@ -41,7 +41,7 @@ class StepOptimizer(tf.compat.v1.train.Optimizer):
         if callable(loss):
             with tf.GradientTape() as tape:
                 scaled = self.scale_loss(loss())
-            weights = _some(variables.select(var_list, tape.watched_variables))
+            weights = _some(variables.select(var_list, lambda: unfrozen(tape.watched_variables())))
             pairs = list(zip(tape.gradient(scaled, weights, kwargs.get("grad_loss")), weights))
         else:
             weights = _some(variables.select(var_list, variables.trainable))

@@ -81,10 +81,12 @@ class Update:
             averages = self._averages(weights)
             prepare = fusion.deferred(optimizer, true_gradient) if fuse else true_gradient
             optimizer.apply_gradients([(prepare(g, t), t) for g, t in zip(gradients, targets)])
-            for weight, target in zip(weights, targets):
+            for weight, target, constraint in zip(weights, targets, _compat.keras_constraints(weights)):
+                if target is not weight:  # The optimizer applies only that of the variable that it updates.
+                    constraint = constraint or weight.constraint
+                if constraint:
+                    target.assign(tf.cast(constraint(target.read_value()), target.dtype), read_value=False)
                 if target is not weight:
-                    if weight.constraint:  # The optimizer applies one only to the variable that it updates.
-                        target.assign(weight.constraint(target), read_value=False)
                     weight.assign(tf.cast(target, weight.dtype), read_value=False)
             self._advance(averages, weights, targets)
         self._adopt(optimizer, weights, targets, created)

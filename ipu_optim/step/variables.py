@@ -33,15 +33,15 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 
 
 def trainable() -> list[tf.Variable]:
-    """Return the trainable variables that the program has used so far.
+    """Return the trainable variables that the program has used so far, but none of a frozen Keras layer.
 
     Eager variables are in no collection, so inside a function they are those that its graph has read.
     """
     found = {id(v): v for v in tf.compat.v1.trainable_variables()} if _compat.root_graph() else {}
     for graph in _compat.enclosing_graphs():
         if graph.building_function:
-            found.update((id(v), v) for v, _ in _compat.variables_read_by(graph) if v.trainable)
-    return list(found.values())
+            found.update((id(v), v) for v, _ in _compat.variables_read_by(graph))
+    return _compat.unfrozen(list(found.values()))
 
 
 def select(var_list: Any, candidates: Callable[[], Sequence[tf.Variable]]) -> list[tf.Variable]:

@@ -50,8 +50,7 @@ class _Probe:
             return results
 
         def gradients(loss: tf.Tensor) -> list[tf.Tensor]:
-            weights = [weight for weight in self._model.variables.values() if weight.trainable]
-            found = tf.gradients(loss * self._loss_scale, weights)
+            found = tf.gradients(loss * self._loss_scale, self._model.trainable)
             return [tf.convert_to_tensor(gradient) for gradient in found if gradient is not None]
 
         values = part("the data", tf.nest.map_structure, tf.identity, values)

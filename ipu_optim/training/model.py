@@ -31,7 +31,8 @@ class Model:
         graphs = [self._trace(training=True), *([self._trace(training=False)] if data.validation_batches else [])]
         used = {id(v): v for graph in graphs for v, _ in _compat.variables_read_by(graph)}
         self.variables = named(list(used.values()))
-        if not any(variable.trainable for variable in used.values()):
+        self.trainable = _compat.unfrozen(list(used.values()))
+        if not self.trainable:
             raise ConfigError("The task's stages use no trainable variable, so there is nothing to train.")
         if any(_STATEFUL_RANDOM.fullmatch(op.type) for op in graphs[0].get_operations()):
             message = (
@@ -42,7 +43,7 @@ class Model:
 
     @property
     def parameter_count(self) -> int:
-        return sum(v.shape.num_elements() for v in self.variables.values() if v.trainable)
+        return sum(v.shape.num_elements() for v in self.trainable)
 
     def stages(self, training: bool) -> list[Stage]:
         """Return stages that take an element of the data's streams, and pass its seed along where needed."""

@@ -6,6 +6,7 @@ from typing import Any, Mapping, NoReturn, Sequence
 
 import tensorflow as tf
 
+from ipu_optim._compat import note_owners
 from ipu_optim._compat.keras import keras, self_scaling_base
 from ipu_optim.adapters.keras.binding import Binding, function_from
 
@@ -35,6 +36,7 @@ class Optimizer(_Base):
         for variable in variables:
             if getattr(variable, "overwrite_with_gradient", False):
                 raise TypeError(f"{variable.path} belongs to a float8 layer. Use float32, float16 or bfloat16.")
+        note_owners(variable for variable in variables if isinstance(variable, keras.Variable))
         self.step.build(variables)
         self.built = bool(self.step.weights)
 
@@ -44,9 +46,6 @@ class Optimizer(_Base):
             raise ValueError(f"There are {len(grads)} gradients for {len(weights)} variables. Pass one for each.")
         self.build(weights)
         self.step.apply(self, zip(grads, weights))
-        for weight in weights:  # The step sees only the constraints of TensorFlow's own variables.
-            if isinstance(weight, keras.Variable) and weight.constraint is not None:
-                weight.assign(weight.constraint(weight))
 
     def apply_gradients(self, grads_and_vars: Any) -> Any:
         self.apply(*zip(*grads_and_vars))

@@ -1,0 +1,126 @@
+"""Keras layers outside `fit`: in a pipeline, under `optimizer()` and in the trainer."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from numpy.testing import assert_allclose, assert_array_equal
+
+from ipu_optim import ipu, sgd
+from ipu_optim._compat.keras import keras
+from ipu_optim.training import Task, train
+from tests.harness import SEQUENTIAL, Runner
+from tests.keras_optimizer.networks import policy
+
+X = np.ones((4, 1, 1), np.float32)
+
+
+def doubling(name, **options):
+    layer = keras.layers.Dense(
+        1, use_bias=False, kernel_initializer=keras.initializers.Constant(2), name=name, **options
+    )
+    layer.build((1, 1))
+    return layer
+
+
+def after_an_update(front_end, make, **options):
+    """The loss is the product of two weights, so both gradients are 2, and a weight that trains ends at 1.5."""
+    function = sgd(0.25, **options)
+    with Runner("graph" if front_end == "graph" else "function") as runner:
+        first, second = make()
+
+        def last_stage(h):
+            return tf.reduce_sum(second(h))
+
+        def minimize():
+            function.optimizer().minimize(lambda: last_stage(first(X[0])))
+
+        if front_end in ("graph", "function"):
+            queues = {"infeed_queue": runner.infeed(X), "outfeed_queue": ipu.ipu_outfeed_queue.IPUOutfeedQueue()}
+            arguments = {"pipeline_schedule": SEQUENTIAL, **queues, **function.pipeline_kwargs}
+            runner.compile(lambda: ipu.pipelining_ops.pipeline([first, last_stage], 1, **arguments), 2)()
+        else:
+            runner.compile(minimize, 1)()
+        return [value.item() for value in runner.read([tf.convert_to_tensor(x.kernel) for x in (first, second)])]
+
+
+@pytest.fixture(params=["graph", "function", "minimize"])
+def front_end(request):
+    return request.param
+
+
+def frozen_later():
+    first, second = doubling("first"), doubling("second")
+    first.trainable = False
+    return first, second
+
+
+@pytest.mark.parametrize("make", [frozen_later, lambda: (doubling("first", trainable=False), doubling("second"))])
+@pytest.mark.parametrize("var_list", [None, "kernel"])
+def test_a_frozen_layer_stays_as_it_is(front_end, make, var_list):
+    assert after_an_update(front_end, make, var_list=var_list) == [2, 1.5]
+
+
+def test_a_frozen_layer_trains_if_it_is_listed(front_end):
+    layers = []
+
+    def make():
+        layers.extend(frozen_later())
+        return layers
+
+    assert after_an_update(front_end, make, var_list=lambda: [layer.kernel for layer in layers]) == [1.5, 1.5]
+
+
+@pytest.mark.parametrize(("dtype", "master_weights"), [("float32", False), ("float16", False), ("float16", True)])
+def test_a_constraint_is_applied_once(front_end, dtype, master_weights):
+    class Halve(keras.constraints.Constraint):
+        def __call__(self, weight):
+            return weight / 2
+
+    with policy(dtype):
+        weights = after_an_update(
+            front_end,
+            lambda: (doubling("first", kernel_constraint=Halve()), doubling("second")),
+            master_weights=master_weights,
+        )
+    assert weights == [0.75, 1.5]
+
+
+@pytest.mark.parametrize("name", ["float32", "mixed_float16"])
+def test_a_model_can_be_frozen_and_thawed_between_steps(name):
+    with policy(name):
+        inner = keras.Sequential([keras.Input([1]), doubling("inner")])
+        head = doubling("head")
+    optimizer, seen = sgd(0.25).optimizer(), []
+    for inner.trainable in False, True:
+        optimizer.minimize(lambda: tf.reduce_sum(head(inner(X[0]))))
+        seen.append([layer.get_weights()[0].item() for layer in (inner, head)])
+    assert_allclose(seen, [[2, 1.5], [1.625, 1]])
+
+
+def test_a_model_that_is_all_frozen_is_refused():
+    layer = doubling("only", trainable=False)
+    with pytest.raises(ValueError, match="no trainable variable"):
+        sgd(1.0).optimizer().minimize(lambda: tf.reduce_sum(layer(X[0])))
+
+
+def test_looking_for_a_layer_does_not_keep_it_alive():
+    layer = doubling("only")
+    sgd(1.0).optimizer().minimize(lambda layer=layer: tf.reduce_sum(layer(X[0])))
+    alive = weakref.ref(layer)
+    del layer
+    gc.collect()
+    assert alive() is None
+
+
+def test_the_trainer_neither_counts_nor_trains_a_frozen_layer(tmp_path, capsys):
+    def task():
+        first, second = frozen_later()
+        return Task([lambda x: first(x), lambda h: second(h)], X[:, 0], 1)
+
+    config = {"optimizer": "sgd", "learning_rate": 0.25, "task": task, "trainer": {"train_steps": 1}}
+    weights = train(config, run_dir=tmp_path).weights
+    assert_array_equal(list(weights.values()), [[[2]], [[1.5]]])
+    assert "1 parameter" in capsys.readouterr().out
