@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 from typing import Any, Iterator, Mapping, Sequence
 
 import tensorflow as tf
@@ -123,6 +124,15 @@ class OptimizerFunction(Store):
         config = self.to_config()
         return f"{config.pop('optimizer')}({', '.join(f'{key}={value!r}' for key, value in config.items())})"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A function that has not been used yet can be copied, or sent to another process."""
+        if self._steps or self._pending or self._awaits_restore():
+            raise TypeError(
+                "This optimizer function has state, which a copy or a pickle would lose. Save it with "
+                "tf.train.Checkpoint(optimizer=function), or get a fresh one with from_config(function.to_config())."
+            )
+        return _unpickled, (self._algorithm.builder.__module__, self.to_config())
+
     def _step(self) -> Step:
         graph = _compat.root_graph()
         if graph not in self._steps:
@@ -154,6 +164,12 @@ class OptimizerFunction(Store):
         if graph not in self._steps and self._steps and outside:
             return next(reversed(self._steps.values()))
         return self._step()
+
+
+def _unpickled(module: str, config: dict[str, Any]) -> Any:
+    """Pickles hold this function's name. Importing the builder's module registers a user's optimizer."""
+    importlib.import_module(module)
+    return importlib.import_module("ipu_optim").from_config(config, dialect="native")
 
 
 def _check_outputs(supplied: Mapping[str, Any], names: tuple[Any, ...]) -> None:

@@ -1,5 +1,8 @@
 """Saving and restoring the step's state, and the moving average of the weights."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -10,6 +13,7 @@ from ipu_optim import adam, sgd
 from tests import registered
 from tests.harness import Runner, train
 from tests.registered import USERS
+from tests.shared import python
 
 v1 = tf.compat.v1
 factory = registered.factory
@@ -204,3 +208,34 @@ def test_each_graph_has_its_own_state():
                 session.run(graph.get_collection("update"))
             assert session.run(function.metrics)["applied_steps"] == updates
             assert len(session.run(function.variables())) == len(tf.compat.v1.global_variables()) - 1
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_has_state_of_its_own_and_never_loses_any(factory, duplicate):
+    original = factory({"schedule": "cosine", "initial": 0.1, "decay_steps": 9}, loss_scale=8, warmup_steps=2)
+    twin, weight = duplicate(original), tf.Variable(1.0)
+    twin.optimizer().minimize(lambda: weight * weight)
+    assert twin == original
+    assert [function.metrics["applied_steps"].numpy() for function in (twin, original)] == [1, 0]
+    with pytest.raises(TypeError, match=r"has state.*tf\.train\.Checkpoint"):
+        duplicate(twin)
+
+
+def test_a_restored_function_is_not_copied_without_its_state(tmp_path):
+    used, restored, weight = adam(0.1), adam(0.1), tf.Variable(1.0)
+    used.optimizer().minimize(lambda: weight * weight)
+    path = tf.train.Checkpoint(optimizer=used).save(str(tmp_path / "state"))
+    tf.train.Checkpoint(optimizer=restored).restore(path).expect_partial()
+    with pytest.raises(TypeError, match="has state"):
+        copy.deepcopy(restored)
+
+
+def test_a_pickle_registers_a_users_optimizer_in_another_process(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import ipu_optim, tensorflow as tf\n"
+        "@ipu_optim.register('mine')\n"
+        "def mine(learning_rate): return tf.compat.v1.train.GradientDescentOptimizer(learning_rate)\n"
+    )
+    python("-c", "import mine, pickle; open('f', 'wb').write(pickle.dumps(mine.mine(0.5)))", cwd=tmp_path)
+    loaded = python("-c", "import pickle; print(pickle.load(open('f', 'rb')))", cwd=tmp_path)
+    assert loaded.stdout == "mine(learning_rate=0.5)\n"
