@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Iterable, NamedTuple
+from typing import Any, Iterable, Mapping, NamedTuple
 
 from ipu_optim import optimizers, registry, schema  # noqa: F401  (importing the optimizers registers them)
 from ipu_optim.config.dialects import DIALECTS
-from ipu_optim.config.document import KeyPath, Place, fold
+from ipu_optim.config.document import KeyPath, Place, fold, lookup
 from ipu_optim.config.reading import Source
 from ipu_optim.config.section import Origin, argument
 from ipu_optim.config.translation import Translation, translate
 from ipu_optim.errors import ConfigError
 from ipu_optim.factory import OptimizerFunction
+from ipu_optim.schedules.parsing import ends_with_the_run
 from ipu_optim.step.averaging import MovingAverage
 from ipu_optim.step.options import Options
 
@@ -68,7 +69,7 @@ def _origins_of(origins: dict[KeyPath, tuple[Origin, ...]], key: str) -> tuple[O
 
 
 def _function(translation: Translation, warnings: list[str]) -> OptimizerFunction:
-    options = dict(translation.options)
+    options = {**translation.options, **_trainers_length(translation)}
     name = options.pop("optimizer", None)
     if name is None:
         raise ConfigError(_no_optimizer(translation))
@@ -83,6 +84,15 @@ def _function(translation: Translation, warnings: list[str]) -> OptimizerFunctio
                 problem = f"is not used: {name} has no option {key!r}."
                 warnings.append(origin.place.says(f"{origin.key}: {schema.brief(origin.value)} {problem}"))
     return registry.get(name)(**{accepted.get(key, key): value for key, value in options.items()})
+
+
+def _trainers_length(translation: Translation) -> dict[str, int]:
+    """End a schedule that has no length where `ipu-optim train` would."""
+    steps, rate = lookup(translation.sections, "trainer", "train_steps"), translation.options.get("learning_rate")
+    if steps is None or translation.options.get("total_steps") is not None:
+        return {}
+    needed = isinstance(rate, Mapping) and ends_with_the_run(rate)
+    return {"total_steps": schema.convert("trainer.train_steps", steps, schema.Count)} if needed else {}
 
 
 def _no_optimizer(translation: Translation) -> str:

@@ -26,8 +26,15 @@ class RunLength(NamedTuple):
         return round(schema.convert(key, epochs, schema.NonNegative) * self.num_examples / self.batch_size)
 
 
+def ends_with_the_run(given: Mapping[str, Any]) -> bool:
+    """Whether this is a schedule that needs a length and has none of its own."""
+    cls = SCHEDULES.get(str(given.get("schedule")).strip().lower())
+    needs_one = cls is not None and any(field.name == "decay_steps" for field in dataclasses.fields(cls))
+    return needs_one and not given.keys() & {"decay_steps", "decay_epochs"}
+
+
 def parse_schedule(given: Mapping[str, Any], length: RunLength, warmup: Warmup | None) -> Schedule:
-    given = dict(given)
+    open_ended, given = ends_with_the_run(given), dict(given)
     name = given.pop("schedule", None)
     cls = SCHEDULES.get(str(name).strip().lower())
     if name is None:
@@ -35,14 +42,14 @@ def parse_schedule(given: Mapping[str, Any], length: RunLength, warmup: Warmup |
     if cls is None:
         schema.refuse("learning_rate.schedule", name, schema.choose(name, SCHEDULES))
     given = _in_steps(cls, "learning_rate", given, length)
-    if length.total_steps and "decay_steps" in {f.name for f in dataclasses.fields(cls)}:
+    if length.total_steps and open_ended:
         delay = warmup.steps if warmup and warmup.mode == "shift" else 0
         delay += schema.convert("learning_rate.offset", given.get("offset", 0), float)
-        if "decay_steps" not in given and delay + 1 > length.total_steps:
+        if delay + 1 > length.total_steps:
             schema.refuse(
                 "total_steps", length.total_steps, f"the decay only starts at step {delay:g}. Run for longer."
             )
-        given.setdefault("decay_steps", length.total_steps - delay)
+        given["decay_steps"] = length.total_steps - delay
     return schema.parse_record(cls, "learning_rate", given, f"the {cls.name} schedule")
 
 

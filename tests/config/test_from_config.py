@@ -40,6 +40,14 @@ def test_every_factory_round_trips(name):
     assert from_config(function.to_config()) == function
 
 
+def test_a_schedule_with_no_length_ends_with_the_trainers_run():
+    config = {"optimizer": "sgd", "learning_rate": {"schedule": "cosine", "initial": 2}, "trainer": {"train_steps": 50}}
+    assert from_config(config).learning_rate_at(25) == pytest.approx(1)
+    assert from_config(config, total_steps=100).learning_rate_at(50) == pytest.approx(1)
+    with pytest.raises(ConfigError, match=r"trainer\.train_steps: 0 is not valid"):
+        from_config({**config, "trainer": {"train_steps": 0}})
+
+
 def test_the_sections_of_the_training_commands_are_left_to_them():
     sections = {key: NATIVE[key] for key in ("task", "trainer", "tune")}
     assert load(NATIVE).sections == sections
