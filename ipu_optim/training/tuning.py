@@ -16,19 +16,16 @@ from typing import Any, Iterable, Iterator, Mapping, NamedTuple
 from ipu_optim import schema
 from ipu_optim.config.formats import yaml_text
 from ipu_optim.errors import ConfigError
-from ipu_optim.training import search, task
+from ipu_optim.training import database, search, task
 from ipu_optim.training import settings as configs
 from ipu_optim.training import trial as trials
 from ipu_optim.training.errors import Interrupted, TrainingError
 from ipu_optim.training.process import StopRequest, locked, replace_text
 from ipu_optim.training.reporting import Display
 
-try:
-    import optuna
-    import sqlalchemy.exc
-    from optuna.trial import TrialState
-except ImportError as error:
-    raise TrainingError("Tuning needs Optuna. Install this package's tune extra, or optuna itself.") from error
+# isort: split
+import optuna  # After `database`, which says how to install it.
+from optuna.trial import TrialState
 
 _POPULATION = 8
 
@@ -62,7 +59,7 @@ def tune(
         quiet: Print nothing.
 
     Raises:
-        TrainingError: If no trial has succeeded.
+        TrainingError: If no trial has succeeded, or the database fails.
         Interrupted: After Ctrl-C or SIGTERM. The next call goes on with the trial that was under way.
     """
     loaded, _ = configs.load(config, settings)
@@ -121,7 +118,9 @@ class _Study:
 
     def run_trial(self, request: StopRequest) -> None:
         trial = self._study.ask()
-        if trial.user_attrs.get("setup", self._setup) != self._setup:  # It was queued for a config since changed.
+        outdated = trial.user_attrs.get("setup", self._setup) != self._setup  # Queued for a config since changed.
+        surplus = sum(each.number < trial.number for each in self._counted()) >= self._options.trials  # Beaten to it.
+        if outdated or surplus:
             self._study.tell(trial, state=TrialState.FAIL)
             return
         with locked(self._claim(trial.number)):
@@ -228,16 +227,7 @@ def _open(options: search.TuneOptions, folder: Path, maximize: bool, stack: cont
         "halving": optuna.pruners.SuccessiveHalvingPruner,
         "none": optuna.pruners.NopPruner,
     }[options.pruner]()
-    for attempts_left in range(2, -1, -1):  # Processes that start together race to create the tables.
-        try:
-            storage = optuna.storages.RDBStorage(url)
-            break
-        except (ImportError, sqlalchemy.exc.SQLAlchemyError) as error:
-            if not attempts_left:  # The URL may hold a password, so it stays out of the message.
-                cause = str(error.__cause__ or error).splitlines()[0].replace(url, "the URL")
-                fix = "Check tune.storage, and that the database's driver is installed."
-                raise ConfigError(f"The study's database cannot be opened: {cause}. {fix}") from None
-    stack.callback(storage.engine.dispose)
+    storage = stack.enter_context(database.opened(url))
     direction: Any = "maximize" if maximize else "minimize"
     return optuna.create_study(
         storage=storage, pruner=pruner, study_name=options.study, direction=direction, load_if_exists=True

@@ -14,6 +14,7 @@ from tests.training.tasks import log, saved_steps
 from tests.training.test_workers import started, wait_for
 
 optuna = pytest.importorskip("optuna")
+sqlalchemy = pytest.importorskip("sqlalchemy")
 
 from ipu_optim.training import trial, tune  # noqa: E402
 
@@ -161,6 +162,34 @@ def test_two_machines_share_a_study(tmp_path, quick_trials, monkeypatch):
     tune(source, run_dir=tmp_path / "here", quiet=True)
     assert [each.state.name for each in trials_in(tmp_path / "shared.db")] == ["COMPLETE"] * 6
     assert len({config["learning_rate"] for config in quick_trials}) == 6
+
+
+def test_a_machine_that_is_beaten_to_the_last_trial_stands_down(tmp_path, quick_trials, monkeypatch):
+    source = study_of({"learning_rate": RATE}, trials=1, storage=f"sqlite:///{tmp_path}/shared.db")
+    ask = optuna.Study.ask
+
+    def ask_too_late(study):
+        monkeypatch.setattr(optuna.Study, "ask", ask)
+        tune(source, run_dir=tmp_path / "there", quiet=True)
+        return ask(study)
+
+    monkeypatch.setattr(optuna.Study, "ask", ask_too_late)
+    tune(source, run_dir=tmp_path / "here", quiet=True)
+    assert len(quick_trials) == 1
+
+
+def test_a_machine_that_is_beaten_to_each_table_tries_again(tmp_path, quick_trials, monkeypatch):
+    storage, attempts = optuna.storages.RDBStorage, itertools.count()
+
+    def racing(url, **options):
+        if next(attempts) < 5:
+            raise sqlalchemy.exc.OperationalError("CREATE TABLE trials", (), Exception("table trials already exists"))
+        monkeypatch.setattr(optuna.storages, "RDBStorage", storage)
+        return storage(url, **options)
+
+    monkeypatch.setattr(optuna.storages, "RDBStorage", racing)
+    tune(study_of({"learning_rate": RATE}, trials=1), run_dir=tmp_path, quiet=True)
+    assert len(quick_trials) == 1
 
 
 def test_a_study_in_which_nothing_worked_can_be_mended(tmp_path, quick_trials, monkeypatch):
