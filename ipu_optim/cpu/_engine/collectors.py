@@ -1,6 +1,6 @@
-"""Gathering a pipeline's outputs over one accumulation window, for its outfeed.
+"""Gathering a pipeline's outputs over one accumulation window.
 
-Enqueuing each as it comes would make the next micro-batch wait for that, where it could run beside this one.
+Enqueuing each in the outfeed as it comes would make the next micro-batch wait, where it could run beside this one.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ class Sums:
 
 
 class Lists:
-    """Enqueues the outputs of the last `size` micro-batches, which are all of them or one."""
+    """Keeps the outputs of the last `size` micro-batches, which are all of them or one."""
 
     def __init__(self, specs: Sequence[tf.TensorSpec], size: Any) -> None:
         self._specs, self._size, self.invariants = specs, size, [tf.TensorShape([])] * len(specs)
@@ -51,6 +51,15 @@ class Lists:
     def add(self, state: Sequence[tf.Tensor], index: tf.Tensor, values: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         place = index % self._size
         return [tf.raw_ops.TensorListSetItem(input_handle=h, index=place, item=x) for h, x in zip(state, values)]
+
+    def stacked(self, state: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """Return each output as one tensor. This needs static shapes."""
+        return [
+            tf.raw_ops.TensorListStack(
+                input_handle=h, element_shape=spec.shape.as_list(), element_dtype=spec.dtype, num_elements=self._size
+            )
+            for h, spec in zip(state, self._specs)
+        ]
 
     def flush(self, state: Sequence[tf.Tensor], enqueue: Enqueue) -> None:
         def enqueue_one(index: tf.Tensor) -> list[tf.Tensor]:

@@ -8,7 +8,7 @@ from typing import Any, Callable, Sequence
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.cpu._engine import accumulation, arguments, functions, stages
+from ipu_optim.cpu._engine import accumulation, arguments, functions, products, stages
 from ipu_optim.cpu._engine.dataflow import Dataflow
 from ipu_optim.cpu.gradient_accumulation import GradientAccumulationReductionMethod
 
@@ -34,14 +34,16 @@ class Plan:
 
 
 class MicroBatch:
-    """The function returns the gradients, then the outputs for the outfeed, then what the update captured."""
+    """The function returns gradients, factors of the others, the outfeed's outputs, and what the update captured."""
 
     def __init__(self, plan: Plan, inputs: Sequence[tf.Tensor]) -> None:
         self._plan = plan
         self.gradient_specs: list[tf.TensorSpec] = []
+        self.factor_specs: list[tf.TensorSpec] = []
         self.outfeed_specs: list[tf.TensorSpec] = []
         self.carried_specs: list[tf.TensorSpec] = []
         self._outfed: Any = []
+        self._factored: list[bool] = []
         self._update: tf.Graph | None = None
         self._graph = _compat.trace("ipu_micro_batch", self._trace, [functions.spec_of(x) for x in inputs])
         for graph in filter(None, (self._graph, self._update)):
@@ -52,17 +54,20 @@ class MicroBatch:
 
     def __call__(self, inputs: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], ...]:
         results, _ = functions.call(self._name, [*inputs, *self._graph.external_captures], self._graph.outputs)
-        first, second = len(self.gradient_specs), len(self.gradient_specs) + len(self.outfeed_specs)
-        return results[:first], results[first:second], results[second:]
+        remaining = iter(results)
+        parts = self.gradient_specs, self.factor_specs, self.outfeed_specs, self.carried_specs
+        return tuple([next(remaining) for _ in specs] for specs in parts)
 
     def may_overlap(self) -> bool:
         """Whether several can run at once with the same results, which random ops or assignments would not give."""
         library = functions.library(tf.compat.v1.get_default_graph(), self._name)
         return all(functions.is_order_free(node) for function in library.values() for node in function.node_def)
 
-    def update(self, count: tf.Tensor, gradients: Sequence[Any], last: Sequence[Any]) -> None:
+    def update(self, count: tf.Tensor, sums: Sequence[Any], factors: Sequence[Any], last: Sequence[Any]) -> None:
         """Apply the accumulated gradients, if this is training. `last` is from the last micro-batch."""
         if self._update:
+            summed, multiplied = iter(sums), map(products.total, factors[::2], factors[1::2])
+            gradients = [next(multiplied if factored else summed) for factored in self._factored]
             carried, outer = iter(last), {id(inner): outer for outer, inner in self._graph.captures}
             captures = [
                 next(carried) if self._is_carried(tensor) else outer.get(id(tensor), tensor)
@@ -98,13 +103,30 @@ class MicroBatch:
         flow = Dataflow(traced)
         flow.check_variables()
         flow.check_gradients(pairs)
-        self._update = self._trace_update(result, pairs)
+        specs = [
+            tf.TensorSpec(v.shape, accumulation.dtype_for(v, plan.accumulator_dtype)) for g, v in pairs if g is not None
+        ]
+        self._update = self._trace_update(result, pairs, specs)
         flow.check_loss(result.loss)
         self._update_name = _compat.define(self._update)
         carried = [tensor for tensor in self._update.external_captures if self._is_carried(tensor)]
         flow.check_update_inputs(carried, result.loss)
         self.carried_specs = [functions.spec_of(tensor) for tensor in carried]
-        return [*(tf.convert_to_tensor(g) for g, _ in pairs if g is not None), *outfed, *carried]
+        return [*self._to_accumulate([g for g, _ in pairs if g is not None], specs), *outfed, *carried]
+
+    def _to_accumulate(self, gradients: Sequence[Any], specs: Sequence[tf.TensorSpec]) -> list[tf.Tensor]:
+        """Return the gradients that are added up one by one, and then the factors of the others."""
+        whole, factors = [], []
+        for gradient, spec in zip(map(tf.convert_to_tensor, gradients), specs):
+            plain_sum = self._plan.method is GradientAccumulationReductionMethod.SUM and spec.dtype == gradient.dtype
+            found = products.factors(gradient, self._plan.count) if plain_sum else []
+            self._factored.append(bool(found))
+            factors += found
+            if not found:
+                whole.append(gradient)
+                self.gradient_specs.append(spec)
+        self.factor_specs = [functions.spec_of(factor) for factor in factors]
+        return [*whole, *factors]
 
     def _outfeed(self, outputs: Any) -> list[tf.Tensor]:
         """Note the structure of the outputs that go to the outfeed, and return them as a flat list."""
@@ -119,12 +141,9 @@ class MicroBatch:
         self.outfeed_specs = [tf.TensorSpec(x.shape, accumulation.dtype_for(x, dtype)) for x in flat]
         return flat
 
-    def _trace_update(self, result: Any, pairs: Sequence[tuple[Any, Any]]) -> tf.Graph:
+    def _trace_update(self, result: Any, pairs: Sequence[tuple[Any, Any]], specs: Sequence[tf.TensorSpec]) -> tf.Graph:
         plan = self._plan
         accumulation.check_signature(result.opt)
-        self.gradient_specs = [
-            tf.TensorSpec(v.shape, accumulation.dtype_for(v, plan.accumulator_dtype)) for g, v in pairs if g is not None
-        ]
 
         def update(count: tf.Tensor, *totals: tf.Tensor) -> tf.Tensor:
             remaining = iter(totals)
@@ -135,7 +154,7 @@ class MicroBatch:
                     kwargs = {**kwargs, "captured_grads": None}
                 return functions.after([result.opt.apply_gradients(accumulated, *args, **kwargs)])
 
-        return _compat.trace("ipu_weight_update", update, [tf.TensorSpec([], tf.int32), *self.gradient_specs])
+        return _compat.trace("ipu_weight_update", update, [tf.TensorSpec([], tf.int32), *specs])
 
 
 def _unmasked(outputs: Sequence[Any], mask: Sequence[bool] | None) -> list[Any]:

@@ -25,29 +25,31 @@ def run(plan: Plan, inputs: Sequence[tf.Tensor], repeat_count: Any) -> tf.Operat
         if plan.accumulate_outfeed
         else collectors.Lists(micro_batch.outfeed_specs, 1 if plan.keeps_only_last_output else plan.count)
     )
+    factors = collectors.Lists(micro_batch.factor_specs, plan.count)
 
-    def accumulate(index: tf.Tensor, state: list[list[tf.Tensor]], collected: list[tf.Tensor]) -> list[Any]:
-        gradients, outfed, carried = micro_batch(inputs)
+    def accumulate(index: tf.Tensor, state: list[Any], kept: list[Any], collected: list[Any]) -> list[Any]:
+        gradients, factored, outfed, carried = micro_batch(inputs)
         totals = [accumulation.add(t, g, plan.method, index, plan.count) for t, g in zip(state[0], gradients)]
         for total, spec in zip(totals, specs[0]):
             total.set_shape(spec.shape)
-        return [index + 1, [totals, carried], outputs.add(collected, index, outfed)]
+        return [index + 1, [totals, carried], factors.add(kept, index, factored), outputs.add(collected, index, outfed)]
 
     def window(repeat: tf.Tensor) -> list[tf.Tensor]:
-        _, state, collected = tf.while_loop(
+        _, (sums, last), kept, collected = tf.while_loop(
             lambda index, *_: index < plan.count,
             accumulate,
-            [0, tf.nest.map_structure(collectors.zeros, specs), outputs.start()],
+            [0, tf.nest.map_structure(collectors.zeros, specs), factors.start(), outputs.start()],
             shape_invariants=[
                 tf.TensorShape([]),
                 tf.nest.map_structure(collectors.invariant, specs),
+                factors.invariants,
                 outputs.invariants,
             ],
             parallel_iterations=_IN_FLIGHT if micro_batch.may_overlap() else 1,
         )
         if collected:
             outputs.flush(collected, micro_batch.enqueue)
-        micro_batch.update(tf.convert_to_tensor(plan.count), *state)
+        micro_batch.update(tf.convert_to_tensor(plan.count), sums, factors.stacked(kept), last)
         return [repeat + 1]
 
     return tf.group(tf.while_loop(lambda repeat: repeat < repeat_count, window, [0], parallel_iterations=1))
