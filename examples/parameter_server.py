@@ -56,6 +56,8 @@ def work(server: tf.distribute.Server, cluster: tf.train.ClusterSpec, index: int
             report, wait_for_all = finished.enqueue(True), finished.dequeue_many(workers)
 
     config = v1.ConfigProto(device_filters=["/job:ps", device], operation_timeout_in_ms=int(args.timeout * 1000))
+    if not chief:
+        wait_for_the_chief(server, config, args.timeout)
     with v1.train.MonitoredTrainingSession(
         server.target,
         chief,
@@ -82,6 +84,16 @@ def work(server: tf.distribute.Server, cluster: tf.train.ClusterSpec, index: int
             run(wait_for_all)
             score, final_loss = run([accuracy, loss], {x: test_x, y: test_y})
             print(f"held-out accuracy: {score:.1%}, loss: {final_loss:.6f}", flush=True)
+
+
+def wait_for_the_chief(server: tf.distribute.Server, config: Any, timeout: float) -> None:
+    """Wait until the variables have values. A monitored session looks only every 30 s, and so fails a short timeout."""
+    missing, deadline = v1.report_uninitialized_variables(v1.global_variables()), time.monotonic() + timeout
+    with v1.Session(server.target, config=config) as session:
+        while session.run(missing).size:
+            if time.monotonic() > deadline:
+                raise tf.errors.DeadlineExceededError(None, None, "The chief has not initialized the variables.")
+            time.sleep(0.1)
 
 
 def dense(x: tf.Tensor, units: int, name: str) -> tf.Tensor:

@@ -35,3 +35,17 @@ def test_a_synchronous_run_survives_a_frozen_worker(network, tmp_path):
         assert chief.wait(300) == 1
         assert "has not answered for 20 s" in chief.log.read_text()
     assert result_of(network, *saving) == result_of(network, *arguments)
+
+
+@full
+def test_a_worker_waits_for_a_late_chief(tmp_path):
+    command = [*EXAMPLE, "--synchronous", "--steps", "5", "--timeout", "29"]  # Below TensorFlow's retry interval.
+    with cluster.started(tmp_path, "", {"ps": 1, "worker": 2}, command) as processes:
+        chief, other = processes["worker"]
+        chief.send_signal(signal.SIGSTOP)
+        while "QueueRunner" not in other.log.read_text():  # TensorFlow's notice, once the model is built.
+            assert other.poll() is None, other.log.read_text()[-4000:]
+            time.sleep(0.01)
+        chief.send_signal(signal.SIGCONT)
+        for process in (other, chief):
+            assert process.wait(300) == 0, process.log.read_text()[-4000:]
