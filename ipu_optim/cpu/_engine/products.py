@@ -22,8 +22,10 @@ def factors(gradient: tf.Tensor, count: Any) -> list[tf.Tensor]:
     sizes = [factor.shape.num_elements() for factor in op.inputs]
     if not all(sizes) or not op.get_attr("transpose_a") or op.get_attr("transpose_b"):
         return []
-    kept = sum(sizes) * max(count, _MOST_MEMORY)
-    return list(op.inputs) if count > 1 and kept <= _MOST_MEMORY * gradient.shape.num_elements() else []
+    kept, size = sum(sizes), gradient.shape.num_elements()
+    pays = count > 1 and kept <= size
+    fits = kept * count <= _MOST_MEMORY * size
+    return list(op.inputs) if pays and fits else []
 
 
 def total(xs: tf.Tensor, dys: tf.Tensor) -> tf.Tensor:
