@@ -196,6 +196,11 @@ def mirrored():
         "overflow": train_mirrored(strategy, overflow_at=problem.BATCH + 1),
         "keras": fit_mirrored(strategy),
     }
+    if "TF_CONFIG" in os.environ and tf.__version__.startswith("2.6"):
+        # The strategy never joins these threads, and one that ends while Python exits aborts the process.
+        for reduction in strategy.extended._cross_device_ops, strategy.extended._host_cross_device_ops:
+            reduction._pool.close()
+            reduction._pool.join()
     return getattr(strategy.cluster_resolver, "task_id", None) or 0, result
 
 
