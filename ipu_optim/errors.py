@@ -3,13 +3,30 @@
 from __future__ import annotations
 
 import difflib
-from typing import Iterable
+from typing import Any, Iterable
 
 
 class ConfigError(ValueError):
-    """A bad option. The message names the file (if any), the key, the value and the fix."""
+    """A bad option. The message names the file (if any), the key, the value and the fix.
+
+    Attributes:
+        key: The option that is wrong or missing, with dots between levels. None if the error concerns no one option.
+        value: Its value, if it was refused.
+        problem: What is wrong with that value, and the fix. None if no value was refused.
+        source: The file or flag that the message starts with, or an empty string.
+    """
 
     ag_pass_through = True  # Under tf.function, AutoGraph would raise it again as another type.
+
+    def __init__(
+        self, *args: object, key: str | None = None, value: object = None, problem: str | None = None, source: str = ""
+    ) -> None:
+        super().__init__(*args)
+        self.key, self.value, self.problem, self.source = key, value, problem, source
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leave the value behind, since a function or a tensor could not be pickled."""
+        return type(self), self.args, {**vars(self), "value": None}
 
 
 class BackendError(RuntimeError):

@@ -11,9 +11,10 @@ import tensorflow as tf
 from ipu_optim import _compat, schema
 from ipu_optim.adapters.v1 import StepOptimizer
 from ipu_optim.backend import api
-from ipu_optim.step import accumulation, averaging, rate, variables
+from ipu_optim.spec import rate
+from ipu_optim.spec.options import Options
+from ipu_optim.step import accumulation, averaging, variables
 from ipu_optim.step.algorithm import Algorithm
-from ipu_optim.step.options import Options
 from ipu_optim.step.step import Step
 from ipu_optim.step.store import Store
 

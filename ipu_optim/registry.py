@@ -15,8 +15,8 @@ from typing_extensions import get_type_hints
 from ipu_optim import schema
 from ipu_optim.errors import ConfigError
 from ipu_optim.factory import OptimizerFunction
+from ipu_optim.spec.options import Options
 from ipu_optim.step.algorithm import DECAY_OPTIONS, Algorithm
-from ipu_optim.step.options import Options
 
 Builder = Callable[..., tf.compat.v1.train.Optimizer]
 Factory = Callable[..., OptimizerFunction]
@@ -139,7 +139,7 @@ def _load(name: str, point: importlib.metadata.EntryPoint) -> None:
         target = point.load()
     except Exception as error:
         problem = f"its entry point, {point.value}, does not load ({error!r}). Reinstall its package."
-        raise ConfigError(f"optimizer: {name!r} cannot be used: {problem}") from error
+        raise ConfigError(f"optimizer: {name!r} cannot be used: {problem}", key="optimizer") from error
     if name not in _factories:
         if not callable(target):
             schema.refuse("optimizer", name, f"its entry point, {point.value}, registers no such name.")

@@ -78,8 +78,8 @@ def brief(value: object) -> str:
 
 
 def refuse(key: str, value: object, problem: str) -> NoReturn:
-    """Raise the error for a bad value. Like every error about an option, it starts with the key."""
-    raise ConfigError(f"{key}: {brief(value)} is not valid: {problem}")
+    """Raise the error for a bad value."""
+    raise ConfigError(f"{key}: {brief(value)} is not valid: {problem}", key=key, value=value, problem=problem)
 
 
 def choose(given: object, known: Collection[str]) -> str:
@@ -180,7 +180,7 @@ def parse(options: Sequence[Option], given: Mapping[Any, Any], owner: str, prefi
             values[o.name] = o.parser(key, value) if o.parser else convert(key, value, o.type)
     for o in options:
         if values.setdefault(o.name, o.default) is REQUIRED:
-            raise ConfigError(f"{prefix}{o.name} is missing: {owner} needs it. {o.doc}".rstrip())
+            raise ConfigError(f"{prefix}{o.name} is missing: {owner} needs it. {o.doc}".rstrip(), key=prefix + o.name)
     return values
 
 

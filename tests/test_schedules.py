@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ipu_optim import ConfigError, schema, sgd
-from ipu_optim.schedules import SCHEDULES, Warmup
-from ipu_optim.step import rate
+from ipu_optim.spec import rate
+from ipu_optim.spec.schedules import SCHEDULES, Warmup
 from tests.harness import train
 
 keras = tf.keras.optimizers.schedules

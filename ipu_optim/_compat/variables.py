@@ -9,6 +9,7 @@ import tensorflow as tf
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import resource_variable_ops
 
+from ipu_optim._compat.distribute import primary
 from ipu_optim._compat.graphs import is_eager_tensor
 
 try:
@@ -102,3 +103,12 @@ def _session_for(session: Any) -> Any:
 def colocated(tensor: Any) -> ContextManager[None]:
     """Place ops beside a tensor. The public `colocate_with` does the same, but logs that it is deprecated."""
     return ops.colocate_with(tensor)
+
+
+def unwrap(value: Any) -> Any:
+    """Return the plain `tf.Variable` behind a Keras variable or a mirrored one, and anything else as it is."""
+    return primary(without_keras(value))
+
+
+def is_variable(value: Any) -> bool:
+    return isinstance(unwrap(value), tf.Variable)

@@ -10,7 +10,8 @@ import tensorflow as tf
 from ipu_optim._compat import unannotated, unfrozen
 from ipu_optim.errors import ConfigWarning
 from ipu_optim.replicas import parameter_servers
-from ipu_optim.step import intake, variables
+from ipu_optim.step import gradients as intake
+from ipu_optim.step import variables
 from ipu_optim.step.step import Step, Supplied
 from ipu_optim.step.store import Store
 from ipu_optim.target import as_gradient, enclosing_accumulation

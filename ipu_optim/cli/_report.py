@@ -8,7 +8,7 @@ from rich.text import Text
 from ipu_optim.cli import _charts
 from ipu_optim.cli._display import columns, console, heading, shown
 from ipu_optim.config import explanation
-from ipu_optim.config.document import fold
+from ipu_optim.config.document import normalize_key
 from ipu_optim.config.explanation import Curve, Row
 from ipu_optim.config.loading import Loaded
 from ipu_optim.config.section import Origin
@@ -50,7 +50,9 @@ def _origin(row: Row, loaded: Loaded) -> str:
             where = f"line {place.line}" if place.line else "the file"
         else:
             where = "command line" if not place.line else str(place)
-        return where if fold(key) == row.key.rpartition(".")[2] and len(row.origins) == 1 else f"{key} ({where})"
+        return (
+            where if normalize_key(key) == row.key.rpartition(".")[2] and len(row.origins) == 1 else f"{key} ({where})"
+        )
 
     first, *others = row.origins
     return ", ".join([describe(first), *(origin.key.rpartition(".")[2] for origin in others)])

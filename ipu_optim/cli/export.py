@@ -16,8 +16,8 @@ from ipu_optim.cli._errors import user_errors
 @click.option("--all", "everything", is_flag=True, help="Print the optimizer's state too.")
 def export(run_dir: Path, best: bool, everything: bool) -> None:
     """Print the newest weights of a run as text, with every digit that it takes to read them back exactly."""
-    from ipu_optim.training.checkpoints import Checkpoints
-    from ipu_optim.training.state import WEIGHTS
+    from ipu_optim.training.storage.checkpoints import Checkpoints
+    from ipu_optim.training.storage.state import WEIGHTS
 
     with user_errors():
         checkpoints = Checkpoints(run_dir)

@@ -42,10 +42,11 @@ def list(name: str | None) -> None:
 def _entries() -> dict[str, tuple[str, str, Sequence[Option]]]:
     """Return, by name, each entry's kind, summary and options."""
     import ipu_optim
-    from ipu_optim import registry, schedules, schema
-    from ipu_optim.step.averaging import MovingAverage
-    from ipu_optim.step.loss_scale import DynamicLossScale
-    from ipu_optim.step.options import Options
+    from ipu_optim import registry, schema
+    from ipu_optim.spec import schedules
+    from ipu_optim.spec.loss_scale import DynamicLossScale
+    from ipu_optim.spec.moving_average import MovingAverage
+    from ipu_optim.spec.options import Options
 
     def summary(thing: object) -> str:
         first = (inspect.getdoc(thing) or "").split("\n\n")[0]

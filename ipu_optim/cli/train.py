@@ -31,7 +31,7 @@ def train(
     worker of several.
     """
     from ipu_optim import training
-    from ipu_optim.training import launcher
+    from ipu_optim.training.cluster import launcher
 
     with user_errors():
         if workers > 1:

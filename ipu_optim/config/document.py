@@ -13,10 +13,10 @@ MAX_VALUES = 200_000
 """Counted after aliases and merges are expanded. In YAML, each 100 characters of a text count as one more."""
 
 KeyPath = Tuple[str, ...]
-"""The keys from the top down, each folded."""
+"""The keys from the top down, each normalized."""
 
 
-def fold(key: object) -> str:
+def normalize_key(key: object) -> str:
     """Return the spelling by which keys are compared: `Learning-Rate` is `learning_rate`."""
     return str(key).strip().lower().replace("-", "_")
 
@@ -31,8 +31,13 @@ class Place(NamedTuple):
     def says(self, message: str) -> str:
         return f"{self}: {message}" if self.source else message
 
-    def fail(self, message: str) -> NoReturn:
-        raise ConfigError(self.says(message)) from None
+    def fail(self, message: str, **fields: Any) -> NoReturn:
+        raise self.blamed(ConfigError(message, **fields)) from None
+
+    def blamed(self, error: ConfigError) -> ConfigError:
+        """Return the same error, with this place in front."""
+        fields: dict[str, Any] = {"key": error.key, "value": error.value, "problem": error.problem}
+        return ConfigError(self.says(str(error)), **fields, source=self.source or error.source)
 
 
 def too_deep(place: Place) -> NoReturn:
@@ -82,7 +87,7 @@ class Document(NamedTuple):
                 return value
             result = {}
             for key, item in value.items():
-                inner = (*path, fold(key))
+                inner = (*path, normalize_key(key))
                 places[inner] = Place(source, value.lines.get(key) if isinstance(value, Table) else None)
                 result[key] = copy(item, inner, places[inner])
             return result
@@ -97,7 +102,9 @@ class Document(NamedTuple):
 
     def inside(self, key: Any) -> Document:
         """Return the document under one of the top-level keys."""
-        places = {path[1:]: place for path, place in self.places.items() if len(path) > 1 and path[0] == fold(key)}
+        places = {
+            path[1:]: place for path, place in self.places.items() if len(path) > 1 and path[0] == normalize_key(key)
+        }
         return Document(self.data[key], self.source, places)
 
     def under(self, key: str) -> Document:
@@ -111,7 +118,9 @@ class Document(NamedTuple):
 
 def find_key(mapping: Mapping[Any, Any], name: object) -> Any:
     """Return the mapping's own spelling of a key, or `name` if it has none."""
-    return name if name in mapping else next((key for key in mapping if fold(key) == fold(name)), name)
+    return (
+        name if name in mapping else next((key for key in mapping if normalize_key(key) == normalize_key(name)), name)
+    )
 
 
 def lookup(data: Any, *path: str) -> Any:
@@ -125,12 +134,14 @@ def _merged(base: Any, top: Any) -> Any:
     if not (isinstance(base, dict) and isinstance(top, dict)):
         return top
     schedules = [lookup(each, "schedule") for each in (base, top)]
-    if all(schedules) and fold(schedules[0]) != fold(schedules[1]):  # One schedule's options do not fit another.
+    if all(schedules) and normalize_key(schedules[0]) != normalize_key(
+        schedules[1]
+    ):  # One schedule's options do not fit another.
         return top
-    below = {fold(key): value for key, value in base.items()}
-    replaced = set(map(fold, top))
-    kept = {key: value for key, value in base.items() if fold(key) not in replaced}
-    return {**kept, **{key: _merged(below.get(fold(key)), value) for key, value in top.items()}}
+    below = {normalize_key(key): value for key, value in base.items()}
+    replaced = set(map(normalize_key, top))
+    kept = {key: value for key, value in base.items() if normalize_key(key) not in replaced}
+    return {**kept, **{key: _merged(below.get(normalize_key(key)), value) for key, value in top.items()}}
 
 
 def _same(first: Any, second: Any, source: str) -> bool:

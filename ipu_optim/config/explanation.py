@@ -11,9 +11,9 @@ from ipu_optim import registry, schema
 from ipu_optim.config.loading import Loaded
 from ipu_optim.config.section import Origin
 from ipu_optim.factory import OptimizerFunction
-from ipu_optim.schedules import Schedule
-from ipu_optim.step.loss_scale import DynamicLossScale
-from ipu_optim.step.options import Options
+from ipu_optim.spec.loss_scale import DynamicLossScale
+from ipu_optim.spec.options import Options
+from ipu_optim.spec.schedules import Schedule
 
 
 class Row(NamedTuple):

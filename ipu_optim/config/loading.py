@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any, Iterable, Mapping, NamedTuple
 
 from ipu_optim import optimizers, registry, schema  # noqa: F401  (importing the optimizers registers them)
 from ipu_optim.config.dialects import DIALECTS
-from ipu_optim.config.document import KeyPath, Place, fold, lookup
+from ipu_optim.config.document import KeyPath, Place, lookup, normalize_key
 from ipu_optim.config.reading import Source
 from ipu_optim.config.section import Origin, argument
 from ipu_optim.config.translation import Translation, translate
 from ipu_optim.errors import ConfigError
 from ipu_optim.factory import OptimizerFunction
-from ipu_optim.schedules.parsing import ends_with_the_run
-from ipu_optim.step.averaging import MovingAverage
-from ipu_optim.step.options import Options
+from ipu_optim.spec.moving_average import MovingAverage
+from ipu_optim.spec.options import Options
+from ipu_optim.spec.schedules.parsing import ends_with_the_run
 
 _SIZES = ("batch_size", "num_examples", "total_steps")
 """Native options that apps also have, for purposes of their own."""
@@ -47,7 +46,7 @@ def build(translation: Translation) -> Loaded:
     try:
         function = _function(translation, warnings)
     except ConfigError as error:
-        raise ConfigError(_located(str(error), translation)) from error.__cause__
+        raise _located(error, translation) from error.__cause__
     where = translation.source, translation.dialect
     return Loaded(function, *where, translation.sections, translation.origins, warnings, _trainer_only(translation))
 
@@ -62,7 +61,7 @@ def _tidy(value: Any, key: str = "") -> Any:
 
 def _origins_of(origins: dict[KeyPath, tuple[Origin, ...]], key: str) -> tuple[Origin, ...]:
     """Return the user's keys behind a dotted native key: its own, or else those of the option that holds it."""
-    path = tuple(map(fold, key.split(".")))
+    path = tuple(map(normalize_key, key.split(".")))
     while path and path not in origins:
         path = path[:-1]
     return origins.get(path, ())
@@ -72,11 +71,11 @@ def _function(translation: Translation, warnings: list[str]) -> OptimizerFunctio
     options = {**translation.options, **_trainers_length(translation)}
     name = options.pop("optimizer", None)
     if name is None:
-        raise ConfigError(_no_optimizer(translation))
+        raise ConfigError(_no_optimizer(translation), key="optimizer")
     if not isinstance(name, str):
         schema.refuse("optimizer", name, "give a name, such as adam, and put its options beside it.")
     name = name.strip()
-    accepted = {fold(o.name): o.name for o in (*schema.options_of(Options), *registry.own_options(name))}
+    accepted = {normalize_key(o.name): o.name for o in (*schema.options_of(Options), *registry.own_options(name))}
     for key in _left_behind(translation, accepted):
         del options[key]
         for origin in translation.origins[key,][:1]:
@@ -111,7 +110,7 @@ def _left_behind(translation: Translation, accepted: Iterable[str]) -> list[str]
     if translation.dialect != "native":
         return foreign
     old = str(translation.replaced_optimizer).lower()
-    own = [fold(o.name) for o in registry.own_options(old)] if old in registry.available() else []
+    own = [normalize_key(o.name) for o in registry.own_options(old)] if old in registry.available() else []
     return [key for key in foreign if key in own]  # The rest are mistakes, and get their error.
 
 
@@ -121,7 +120,7 @@ def _unread_options(translation: Translation) -> list[str]:
     return [
         origin.place.says(f"{origin.key}: {schema.brief(origin.value)} {problem}")
         for origin in translation.unread
-        if fold(origin.key) in names
+        if normalize_key(origin.key) in names
     ]
 
 
@@ -136,15 +135,20 @@ def _trainer_only(translation: Translation) -> list[str]:
     return [origins[0].place.says(f"not honoured by the optimizer function: {keys}. {problem}")]
 
 
-def _located(message: str, translation: Translation) -> str:
-    """Give a message about a native option the place, and the key, that the user wrote."""
-    key = re.match(r"[^\s:]*", message)[0]  # type: ignore[index]
+def _located(error: ConfigError, translation: Translation) -> ConfigError:
+    """Give an error about a native option the place, and the key, that the user wrote."""
+    key = error.key or ""
     inside = [found for path, found in translation.origins.items() if path[:1] == (key,) and found]
     origins = _origins_of(translation.origins, key) or (inside[0] if inside else ())
     if not origins:
-        return Place(translation.source).says(message)
+        return Place(translation.source).blamed(error)
     origin = origins[0]
-    setting, refused, problem = message.partition(" is not valid: ")
-    if refused and translation.dialect != "native" and not fold(key).startswith(fold(origin.key)):
-        message = f"{origin.key}: {schema.brief(origin.value)} is not valid as {setting}: {problem}"
-    return origin.place.says(message)
+    if (
+        error.problem
+        and translation.dialect != "native"
+        and not normalize_key(key).startswith(normalize_key(origin.key))
+    ):
+        theirs, ours = f"{origin.key}: {schema.brief(origin.value)}", f"{key}: {schema.brief(error.value)}"
+        message = f"{theirs} is not valid as {ours}: {error.problem}"
+        error = ConfigError(message, key=origin.key, value=origin.value, problem=error.problem)
+    return origin.place.blamed(error)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Iterable, Mapping, NamedTuple
 
-from ipu_optim.config.document import Document, KeyPath, Place, find_key, fold
+from ipu_optim.config.document import Document, KeyPath, Place, find_key, normalize_key
 from ipu_optim.config.formats import yaml_text
-from ipu_optim.errors import ConfigError
 
 COMMAND_LINE = Place("--set")
 
@@ -20,14 +19,14 @@ class Setting(NamedTuple):
         key, equals, value = text.partition("=")
         keys = tuple(part.strip() for part in key.split("."))
         if not equals or not all(keys):
-            raise ConfigError(f"--set {text}: write it as key=value, as in learning_rate.initial=0.1.")
+            Place(f"--set {text}").fail("write it as key=value, as in learning_rate.initial=0.1.")
         if not value.strip():
-            raise ConfigError(f"--set {text}: the value is missing. To unset the key, write {key}=null.")
+            Place(f"--set {text}").fail(f"the value is missing. To unset the key, write {key}=null.")
         return cls(keys, yaml_text.parse_value(value, f"--set {text}"))
 
     @property
     def path(self) -> KeyPath:
-        return tuple(map(fold, self.keys))
+        return tuple(map(normalize_key, self.keys))
 
     def apply(self, config: dict[Any, Any]) -> None:
         """Change `config` in place. A single value on the way, such as a constant rate, gives way to a mapping."""
@@ -35,7 +34,7 @@ class Setting(NamedTuple):
         for parent in parents:
             key = find_key(config, parent)
             if isinstance(config.get(key), list):
-                raise ConfigError(f"--set {'.'.join(self.keys)}: {key} is a list. Set all of it, as in {key}=[1,2].")
+                Place(f"--set {'.'.join(self.keys)}").fail(f"{key} is a list. Set all of it, as in {key}=[1,2].")
             if not isinstance(config.get(key), dict):
                 config[key] = {}
             config = config[key]

@@ -6,7 +6,7 @@ import difflib
 from typing import Any, Collection, Mapping, NamedTuple, NoReturn, Tuple
 
 from ipu_optim import schema
-from ipu_optim.config.document import Document, KeyPath, Place, fold, lookup
+from ipu_optim.config.document import Document, KeyPath, Place, lookup, normalize_key
 from ipu_optim.errors import ConfigError, suggest
 
 Declaration = Mapping[str, Tuple[Any, Any]]
@@ -53,7 +53,7 @@ class Section:
         self._spelling: dict[str, Any] = {}
         self.data: dict[Any, Any] = lookup(document.data, *keys) or {}
         for key, value in self.data.items():
-            first = self._spelling.setdefault(fold(key), key)
+            first = self._spelling.setdefault(normalize_key(key), key)
             if first != key and schema.key_of(self.data[first]) != schema.key_of(value):
                 both = f"{first}: {schema.brief(self.data[first])} and {key}: {schema.brief(value)}"
                 self.place(first).fail(f"{self.name(first)} is set twice, as {both}. Keep one of them.")
@@ -76,16 +76,16 @@ class Section:
         return self
 
     def raw(self, key: str) -> Any:
-        return self.data.get(self._spelling.get(fold(key), key))
+        return self.data.get(self._spelling.get(normalize_key(key), key))
 
     def mentions(self, key: str) -> bool:
         """Whether the key is there, even as null."""
-        return fold(key) in self._spelling
+        return normalize_key(key) in self._spelling
 
     def section(self, key: str) -> Section:
         if key in self and not isinstance(self.raw(key), dict):
             self.refuse(key, "expected a mapping.")
-        return Section(self._document, self._warnings, (*self._keys, self._spelling.get(fold(key), key)))
+        return Section(self._document, self._warnings, (*self._keys, self._spelling.get(normalize_key(key), key)))
 
     def blank(self) -> Section:
         """Return a section with no keys, in which every setting has its default."""
@@ -95,18 +95,18 @@ class Section:
         try:
             return schema.convert(self.name(key), value, annotation)
         except ConfigError as error:
-            self.place(key).fail(str(error))
+            raise self.place(key).blamed(error) from None
 
     def choice(self, key: str, known: Collection[str]) -> str:
         """Return the one of the `known` names that the key gives, in any letter case."""
-        name = fold(self[key])
+        name = normalize_key(self[key])
         if name not in known:
             self.refuse(key, schema.choose(name, known))
         return name
 
     def optimizer(self, key: str, known: Collection[str], request: Request) -> str | None:
         """Return the app's name of the optimizer to translate. None: the caller replaces one that we lack."""
-        name = fold(self[key])
+        name = normalize_key(self[key])
         if request.optimizer in known:
             return request.optimizer
         if name not in known and not request.optimizer:
@@ -131,23 +131,24 @@ class Section:
         return Origin(self.name(key), self.raw(key), self.place(key))
 
     def name(self, key: str) -> str:
-        return ".".join(map(str, (*self._keys, self._spelling.get(fold(key), key))))
+        return ".".join(map(str, (*self._keys, self._spelling.get(normalize_key(key), key))))
 
     def place(self, key: str) -> Place:
-        path: KeyPath = tuple(map(fold, (*self._keys, key)))
+        path: KeyPath = tuple(map(normalize_key, (*self._keys, key)))
         return self._document.place(path)
 
     def refuse(self, key: str, problem: str) -> NoReturn:
         value = self.raw(key) if key in self or key not in self._declared else self._declared[key][1]
         default = "" if self.mentions(key) else " (the default)"
-        self.place(key).fail(f"{self.name(key)}: {schema.brief(value)}{default} is not valid: {problem}")
+        message = f"{self.name(key)}: {schema.brief(value)}{default} is not valid: {problem}"
+        self.place(key).fail(message, key=self.name(key), value=value, problem=problem)
 
     def missing(self, key: str, fix: str) -> NoReturn:
         self.lacks([self.name(key)], fix)
 
     def lacks(self, names: list[str], fix: str) -> NoReturn:
         verb = "is" if len(names) == 1 else "are"
-        Place(self._document.source).fail(f"{' and '.join(names)} {verb} missing. {fix}")
+        Place(self._document.source).fail(f"{' and '.join(names)} {verb} missing. {fix}", key=names[0])
 
     def warn(self, key: str, problem: str) -> None:
         """Warn of a key by its name and value. `problem` goes on from there."""
@@ -160,7 +161,7 @@ class Section:
 
     def undeclared(self) -> list[str]:
         """Return the keys that are set and not declared. Those that start with `_` are comments."""
-        declared = set(map(fold, self._declared))
+        declared = set(map(normalize_key, self._declared))
         return [key for key in self._spelling if key in self and key not in declared and not key.startswith("_")]
 
     def check_closed(self) -> Section:

@@ -7,7 +7,7 @@ from typing import Any, Iterable, Mapping, NamedTuple, Optional
 from ipu_optim import schema
 from ipu_optim.config import dialects
 from ipu_optim.config.dialects import model_garden, native
-from ipu_optim.config.document import Document, KeyPath, Place, find_key, fold, lookup
+from ipu_optim.config.document import Document, KeyPath, Place, find_key, lookup, normalize_key
 from ipu_optim.config.overrides import COMMAND_LINE, Setting, with_settings
 from ipu_optim.config.reading import Source, read
 from ipu_optim.config.section import Origin, Request, Section, Traced, argument
@@ -97,7 +97,7 @@ def _select(document: Document, key: str | None) -> Document:
 
 
 def _dialect(document: Document, base: Document | None, chosen: str | None, siblings: Iterable[Any]) -> str:
-    if chosen is not None and fold(chosen) not in dialects.DIALECTS:
+    if chosen is not None and normalize_key(chosen) not in dialects.DIALECTS:
         schema.refuse("dialect", chosen, schema.choose(chosen, dialects.DIALECTS))
     name = dialects.recognise(document.data)
     if base is not None and name in (None, "native"):  # An overlay may be too short to show its dialect.
@@ -105,12 +105,12 @@ def _dialect(document: Document, base: Document | None, chosen: str | None, sibl
     if name is None:
         blocks = [str(key) for key, value in document.data.items() if isinstance(value, dict)]
         configs = [key for key in blocks if dialects.recognise(lookup(document.data, key))]
-        if set(map(fold, configs)) - set(native.SECTIONS):
+        if set(map(normalize_key, configs)) - set(native.SECTIONS):
             problem = f"the settings are in named blocks. Pick one with {argument('key')}"
             Place(document.source).fail(f"{problem}: {', '.join(configs)}.")
         # A fragment has the dialect of the configs around it.
         name = next(filter(None, (dialects.recognise(each) for each in siblings if isinstance(each, dict))), None)
-    return fold(chosen or name or "native")
+    return normalize_key(chosen or name or "native")
 
 
 def _is_dialects_key(setting: Setting, document: Document, dialect: str) -> bool:
@@ -123,13 +123,13 @@ def _is_dialects_key(setting: Setting, document: Document, dialect: str) -> bool
 def _request(changes: Iterable[tuple[Setting, Place]], has_base: bool) -> Request:
     given = {setting.path[0]: setting.value for setting, _ in changes if len(setting.path) == 1}
     sizes = [schema.convert(key, given.get(key), Optional[schema.Count]) for key in ("total_steps", "num_examples")]
-    optimizer = None if given.get("optimizer") is None else fold(given["optimizer"])
+    optimizer = None if given.get("optimizer") is None else normalize_key(given["optimizer"])
     has_rate = given.get("learning_rate") is not None or _supplies_rate(given.get("outputs"))
     return Request(optimizer, sizes[0], sizes[1], has_base, has_rate)
 
 
 def _supplies_rate(outputs: Any) -> bool:
-    return isinstance(outputs, (list, tuple)) and "learning_rate" in map(fold, outputs)
+    return isinstance(outputs, (list, tuple)) and "learning_rate" in map(normalize_key, outputs)
 
 
 def _untraced(value: Any, path: KeyPath, origins: dict[KeyPath, tuple[Origin, ...]], is_native: bool) -> Any:

@@ -6,6 +6,7 @@ import enum
 
 from ipu_optim.cpu._engine import arguments, program, system
 from ipu_optim.cpu._engine.settings import Group, Settings, check_poplar_options
+from ipu_optim.device import numbers
 
 
 class SelectionOrder(enum.Enum):
@@ -109,7 +110,7 @@ def configure_ipu_system(config: IPUConfig, device: str = "cpu", reset_configura
     new = system.Configuration(
         tuple(counts or [1]),
         io_tiles=config.io_tiles.num_io_tiles > 0,
-        overflow_is_visible=behaviour.nanoo and not (behaviour.oflo or behaviour.inv or behaviour.set_all),
+        overflow_is_visible=numbers.overflow_is_visible(behaviour),
     )
     if not reset_configuration and system.state.configuration not in (None, new):
         raise ValueError("The system is already configured otherwise. Pass reset_configuration=True.")

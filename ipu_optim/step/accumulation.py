@@ -7,7 +7,7 @@ from typing import Callable, Sequence
 import tensorflow as tf
 
 from ipu_optim import schema
-from ipu_optim.step.options import Options
+from ipu_optim.spec.options import Options
 from ipu_optim.step.store import Store
 from ipu_optim.target import Accumulation, assume_equal_across_replicas
 

@@ -10,7 +10,7 @@ from typing_extensions import TypeAlias
 
 from ipu_optim import _compat, schema
 from ipu_optim.errors import ConfigWarning, suggest
-from ipu_optim.step.options import Options
+from ipu_optim.spec.options import Options
 from ipu_optim.step.rule import UpdateRule
 from ipu_optim.target import building_for_sdk, outlined
 

@@ -7,7 +7,7 @@ from typing import Sequence
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.step.options import Options
+from ipu_optim.spec.options import Options
 from ipu_optim.target import building_for_sdk
 
 

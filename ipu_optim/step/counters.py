@@ -6,7 +6,7 @@ from typing import Sequence
 
 import tensorflow as tf
 
-from ipu_optim.step.options import Options
+from ipu_optim.spec.options import Options
 from ipu_optim.step.store import Store
 from ipu_optim.target import report
 

@@ -7,10 +7,11 @@ from typing import Any, Mapping, Sequence
 import tensorflow as tf
 
 from ipu_optim import replicas
-from ipu_optim.step import clipping, rate, variables
+from ipu_optim.spec import rate
+from ipu_optim.spec.options import Options
+from ipu_optim.step import clipping, variables
 from ipu_optim.step.algorithm import Algorithm
 from ipu_optim.step.counters import Counters
-from ipu_optim.step.options import Options
 from ipu_optim.step.store import Store
 from ipu_optim.step.update import Update
 from ipu_optim.target import only_if, require_visible_overflow

@@ -33,7 +33,7 @@ class Store(_compat.LazyTrackable):
 
     def get_slot(self, var: Any, name: str) -> tf.Variable | None:
         """Return one piece of a weight's state, or None if there is none."""
-        entry = self._slots.get((id(variables.unwrap(var)), name))
+        entry = self._slots.get((id(_compat.unwrap(var)), name))
         return entry[1] if entry else None
 
     def variables(self) -> list[tf.Variable]:
@@ -82,7 +82,7 @@ class Store(_compat.LazyTrackable):
         """TensorFlow calls this for each slot in a checkpoint that it restores."""
         slot = self.get_slot(variable, slot_name)
         if slot is None:
-            weight = variables.unwrap(variable)
+            weight = _compat.unwrap(variable)
             self._pending[id(weight), slot_name] = (weight, slot_variable_position)
         else:
             slot_variable_position.restore(slot)

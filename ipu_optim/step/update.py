@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from ipu_optim import _compat
 from ipu_optim.errors import ConfigWarning
+from ipu_optim.spec.options import Options
 from ipu_optim.step import accumulation, averaging, clipping, fusion, variables
 from ipu_optim.step.algorithm import Algorithm
-from ipu_optim.step.options import Options
 from ipu_optim.step.rule import UpdateRule
 from ipu_optim.step.store import Store
 from ipu_optim.target import building_for_sdk

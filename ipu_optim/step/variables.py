@@ -9,18 +9,10 @@ from typing import Any, Callable, Iterable, Iterator, Sequence
 import tensorflow as tf
 
 from ipu_optim import _compat
+from ipu_optim._compat import unwrap
 from ipu_optim.target import strategy_device
 
 MASTER_SUFFIX = "/master"
-
-
-def unwrap(value: Any) -> Any:
-    """Return the plain `tf.Variable` behind a Keras variable or a mirrored one, and anything else as it is."""
-    return _compat.primary(_compat.without_keras(value))
-
-
-def is_variable(value: Any) -> bool:
-    return isinstance(unwrap(value), tf.Variable)
 
 
 def name_of(variable: tf.Variable) -> str:

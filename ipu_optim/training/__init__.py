@@ -13,13 +13,19 @@ from ipu_optim.training.errors import Interrupted, TrainingError
 if TYPE_CHECKING:
     from ipu_optim.training.loop import train
     from ipu_optim.training.newbob import Newbob
-    from ipu_optim.training.stock import warm_start
+    from ipu_optim.training.storage.warm_start import warm_start
     from ipu_optim.training.task import Task
-    from ipu_optim.training.tuning import tune
+    from ipu_optim.training.tuning.study import tune
 
 __all__ = ["Interrupted", "Newbob", "Task", "TrainingError", "train", "tune", "warm_start"]
 
-_MODULES = {"Newbob": "newbob", "Task": "task", "train": "loop", "tune": "tuning", "warm_start": "stock"}
+_MODULES = {
+    "Newbob": "newbob",
+    "Task": "task",
+    "train": "loop",
+    "tune": "tuning.study",
+    "warm_start": "storage.warm_start",
+}
 
 
 def __getattr__(name: str) -> Any:

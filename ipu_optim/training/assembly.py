@@ -22,7 +22,7 @@ from ipu_optim.training import program, settings, task
 from ipu_optim.training.data import Data, Share
 from ipu_optim.training.model import Model
 from ipu_optim.training.newbob import Newbob
-from ipu_optim.training.state import State
+from ipu_optim.training.storage.state import State
 
 
 class Assembly:
@@ -42,7 +42,9 @@ class Assembly:
         replicas = convert("replicas", given.get("replicas", workers.count), Count)
         if replicas % workers.count:
             refuse("replicas", replicas, f"it counts those of all {workers.count} workers. Give a multiple of that.")
-        count = given.setdefault("gradient_accumulation_count", program.default_accumulation_count(self.task))
+        ipu_config = program.ipu_config(self.task, replicas // workers.count)
+        usual_count = program.default_accumulation_count(self.task, ipu_config)
+        count = given.setdefault("gradient_accumulation_count", usual_count)
         self.micro_batches = convert("gradient_accumulation_count", count, Count) * replicas // workers.count
         """Per step, in this worker."""
         self.examples_per_step = self.task.batch_size * self.micro_batches * workers.count
@@ -58,7 +60,7 @@ class Assembly:
         self._build_optimizer(given, translation)
         own_seed = (options.seed + step * workers.count + workers.index) % 2**31
         tf.random.set_seed(own_seed)  # Stages that ignore their `seed` should at least not repeat each other.
-        program.configure(self.task, share.replicas, self.skips, own_seed)
+        program.configure(ipu_config, own_seed, skips=self.skips)
         self.training = self._program(True, self.data.training(position))
         self.validation = self._program(False, self.data.validation()) if validates else None
         self.state = State(self.model.variables, self.function, self.newbob)

@@ -12,13 +12,13 @@ import numpy as np
 import tensorflow as tf
 
 from ipu_optim import _compat, schema
+from ipu_optim.device.numbers import FEED_TYPES
 from ipu_optim.errors import ConfigError
 from ipu_optim.training.task import Task
 
 _SHUFFLE_BUFFER = 10_000
 _PROBED_EXAMPLES = 64
 _PREFETCH = 16
-_FEED_TYPES = ("float32", "float16", "int32", "int8", "uint8", "bool")
 
 
 class Share(NamedTuple):
@@ -119,9 +119,9 @@ def _as_dataset(key: str, source: Any) -> tf.data.Dataset:
     for spec in tf.nest.flatten(dataset.element_spec):
         if not isinstance(spec, tf.TensorSpec) or not spec.shape.is_fully_defined():
             raise ConfigError(f"{key} has {spec}, but an IPU needs dense examples of one shape. Pad them.")
-        if spec.dtype.name not in _FEED_TYPES:
+        if spec.dtype.name not in FEED_TYPES:
             raise ConfigError(
-                f"{key} has {spec.dtype.name}, but an infeed carries only {', '.join(_FEED_TYPES)}. Cast it."
+                f"{key} has {spec.dtype.name}, but an infeed carries only {', '.join(FEED_TYPES)}. Cast it."
             )
     return dataset
 

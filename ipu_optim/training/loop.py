@@ -17,14 +17,16 @@ from ipu_optim import _compat
 from ipu_optim.config.translation import Translation
 from ipu_optim.errors import ConfigError
 from ipu_optim.replicas.workers import Workers, connect
-from ipu_optim.training import debugging, notices, reporting, stock
+from ipu_optim.training import debugging, notices, reporting
 from ipu_optim.training import settings as configs
 from ipu_optim.training.assembly import Assembly
-from ipu_optim.training.checkpoints import Checkpoints, Record
+from ipu_optim.training.cluster.agreement import gathered, together
 from ipu_optim.training.errors import Interrupted, TrainingError, reason
-from ipu_optim.training.means import Means
-from ipu_optim.training.process import StopRequest, locked
-from ipu_optim.training.team import gathered, together
+from ipu_optim.training.scores import Means
+from ipu_optim.training.signals import StopRequest
+from ipu_optim.training.storage.checkpoints import Checkpoints, Record
+from ipu_optim.training.storage.files import locked
+from ipu_optim.training.storage.warm_start import warm_start
 
 OnValidation = Callable[[int, Mapping[str, float]], Any]
 
@@ -118,7 +120,7 @@ class _Run:
                 notices.resuming(self._display, parts, saved, self._config)
             elif workers.is_chief and parts.options.initial_checkpoint:
                 function = parts.function if parts.options.keep_moments else None
-                stock.warm_start(parts.options.initial_checkpoint, parts.model.variables, function)
+                warm_start(parts.options.initial_checkpoint, parts.model.variables, function)
             if workers.is_chief:
                 self._logs = stack.enter_context(contextlib.closing(reporting.Logs(self._folder, self._step)))
                 self._write_history()

@@ -9,8 +9,8 @@ from ipu_optim.backend import backend
 from ipu_optim.errors import ConfigWarning
 from ipu_optim.training import settings
 from ipu_optim.training.assembly import Assembly
-from ipu_optim.training.checkpoints import Checkpoint
 from ipu_optim.training.reporting import Display
+from ipu_optim.training.storage.checkpoints import Checkpoint
 
 
 def introduce(display: Display, parts: Assembly, workers: int) -> None:

@@ -2,35 +2,44 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from ipu_optim.backend import api, backend, expose_overflow
+from ipu_optim.device import pipelines, replication
 from ipu_optim.factory import OptimizerFunction
 from ipu_optim.training.task import Task
 
 _ALSO_FOR_INFERENCE = ("device_mapping", "forward_propagation_stages_poplar_options", "offload_weights")
 
 
-def configure(task: Task, replicas: int, skips: bool, seed: int) -> None:
-    """Select the IPUs that the stages need, once for each replica."""
-    mapping = task.pipeline_options.get("device_mapping") or range(len(task.stages))
+def ipu_config(task: Task, replicas: int) -> Any:
+    """Return a config that selects the IPUs which the stages need, once for each replica."""
     config = api().config.IPUConfig()
-    config.auto_select_ipus = replicas << int(max(mapping)).bit_length()
+    config.auto_select_ipus = replicas * replication.ipus_per_replica(int(max(_mapping(task))))
     if task.configure:
         task.configure(config)
+    return config
+
+
+def configure(config: Any, seed: int, *, skips: bool) -> None:
     if skips:
         expose_overflow(config)
     config.configure_ipu_system()
     api().utils.reset_ipu_seed(seed)
 
 
-def default_accumulation_count(task: Task) -> int:
-    """Return the smallest count that the task's schedule is sure to allow."""
-    sequential = api().pipelining_ops.PipelineSchedule.Sequential
-    return 1 if task.pipeline_options.get("pipeline_schedule") is sequential else 2 * len(task.stages)
+def default_accumulation_count(task: Task, config: Any) -> int:
+    """Return 1 for the Sequential schedule, and otherwise two per stage, or the next count that the device allows."""
+    schedule = getattr(task.pipeline_options.get("pipeline_schedule"), "name", "Grouped")
+    pipeline = pipelines.Pipeline(schedule, _mapping(task), training=True, io_tiles=config.io_tiles.num_io_tiles > 0)
+    return pipeline.nearest_count(1 if schedule == "Sequential" else 2 * len(task.stages))
+
+
+def _mapping(task: Task) -> Sequence[int]:
+    return task.pipeline_options.get("device_mapping") or range(len(task.stages))
 
 
 def training_options(task: Task, function: OptimizerFunction, steps: int) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from rich import progress
 from rich.console import Console
 
 from ipu_optim.training.errors import TrainingError, reason
-from ipu_optim.training.process import replace_text
+from ipu_optim.training.storage.files import replace_text
 
 _FORMATS = {"learning_rate": "rate {:.5g}", "loss_scale": "scale {:.8g}", "examples_per_second": "{:,.0f} examples/s"}
 _LOGGED_ONLY = ("applied_steps", "skipped_steps", "consecutive_skipped_steps", "gradient_norm", "epoch")

@@ -13,6 +13,7 @@ from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Optional
 
 from ipu_optim import schema
 from ipu_optim.config import reading
+from ipu_optim.config.document import Place
 from ipu_optim.config.overrides import apply_settings
 from ipu_optim.config.translation import Translation, translate
 from ipu_optim.errors import ConfigError, ConfigWarning
@@ -113,9 +114,9 @@ def blaming(source: Source) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
-        if source is None or isinstance(source, Mapping) or str(error).startswith((os.fspath(source), "--set")):
+        if source is None or isinstance(source, Mapping) or error.source:
             raise
-        raise ConfigError(f"{source}: {error}") from error
+        raise Place(os.fspath(source)).blamed(error) from error
 
 
 def with_sections(config: Mapping[str, Any]) -> dict[str, Any]:

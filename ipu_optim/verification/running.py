@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from ipu_optim.backend import api, backend, expose_overflow
+from ipu_optim.device import replication
 from ipu_optim.verification.checks import UPDATES, Check, Data, data_for, expected_weights
 
 
@@ -20,7 +21,7 @@ class Outcome(NamedTuple):
 def run(check: Check, most_ipus: int) -> Outcome:
     """Run a check on at most so many IPUs. An error in it is a failure, so that the other checks still run."""
     mapping = [0, 1] if most_ipus >= 2 * check.replicas else [0, 0]
-    ipus = (mapping[-1] + 1) * check.replicas
+    ipus = replication.ipus_per_replica(mapping[-1]) * check.replicas
     if ipus > most_ipus:
         return Outcome("skipped", f"it needs {ipus} IPUs")
     if backend() == "ipu_model" and check.replicas > 1:

@@ -15,7 +15,7 @@ import ipu_optim
 from ipu_optim.cli import main
 from ipu_optim.config import explanation
 from ipu_optim.config.formats import yaml_text
-from ipu_optim.schedules import SCHEDULES
+from ipu_optim.spec.schedules import SCHEDULES
 from tests.config.samples import CONFORMER, NATIVE, SAMPLES
 from tests.shared import python
 

@@ -10,7 +10,7 @@ from ipu_optim import ConfigError
 from ipu_optim.cli import main
 from ipu_optim.config.formats import yaml_text
 from ipu_optim.config.loading import load
-from ipu_optim.step import rate
+from ipu_optim.spec import rate
 from tests.harness import train
 from tests.shared import SHARED, needs_shared, reference
 

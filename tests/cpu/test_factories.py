@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import ipu_optim
-from ipu_optim.step.options import Options
+from ipu_optim.spec.options import Options
 from tests.cpu.programs import pipelining
 from tests.harness import train
 

@@ -31,7 +31,7 @@ def described(path, thing):
     for cls in reversed(thing.__mro__) if inspect.isclass(thing) else ():
         members.update(vars(cls) if is_ours(cls) else {})
     if isinstance(thing, enum.EnumMeta):
-        members = {name: None for name in thing.__members__}
+        members = dict.fromkeys(thing.__members__)
     yield path, parameters(thing) if inspect.isfunction(thing) else None
     for name, member in members.items():
         if name in ("__init__", "__call__") or not name.startswith("_"):

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import ipu_optim
 from ipu_optim import ConfigError, IpuWarning
-from ipu_optim.step.options import Options
+from ipu_optim.spec.options import Options
 from ipu_optim.verification import reference
 from tests import harness
 from tests.harness import Runner, train

@@ -14,8 +14,9 @@ from click.testing import CliRunner
 
 from ipu_optim import ConfigWarning
 from ipu_optim.cli import main
-from ipu_optim.training import Interrupted, TrainingError, checkpoints, train
-from ipu_optim.training.checkpoints import Checkpoints, Record
+from ipu_optim.training import Interrupted, TrainingError, train
+from ipu_optim.training.storage import checkpoints
+from ipu_optim.training.storage.checkpoints import Checkpoints, Record
 from tests.shared import FULL, ROOT, full, python
 from tests.training import tasks
 from tests.training.tasks import assert_same_bits, everything, log, run, saved_steps, stored

@@ -29,7 +29,8 @@ def long_run(folder):
 
 def many_trials(folder):
     """Measure the study's process, and those that it keeps, after each trial."""
-    from ipu_optim.training import trial, tune
+    from ipu_optim.training import tune
+    from ipu_optim.training.tuning import trial
 
     sizes, run = [], trial.run
 

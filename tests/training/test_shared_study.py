@@ -19,7 +19,8 @@ from tests.training.test_workers import started
 optuna = pytest.importorskip("optuna")
 pytest.importorskip("psycopg2")
 
-from ipu_optim.training import trial, tune  # noqa: E402
+from ipu_optim.training import tune  # noqa: E402
+from ipu_optim.training.tuning import trial  # noqa: E402
 
 PASSWORD = "not-for-messages"
 

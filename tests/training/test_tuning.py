@@ -16,7 +16,8 @@ from tests.training.test_workers import started, wait_for
 optuna = pytest.importorskip("optuna")
 sqlalchemy = pytest.importorskip("sqlalchemy")
 
-from ipu_optim.training import trial, tune  # noqa: E402
+from ipu_optim.training import tune  # noqa: E402
+from ipu_optim.training.tuning import trial  # noqa: E402
 
 RATE = {"low": 1e-4, "high": 1.0, "log": True}
 

@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from ipu_optim import ConfigError
-from ipu_optim.training import launcher, train
+from ipu_optim.training import train
+from ipu_optim.training.cluster import launcher
 from tests.shared import FULL, full
 from tests.training import tasks
 from tests.training.tasks import assert_close, assert_same_bits, everything, log, saved_steps, stored
@@ -147,7 +148,7 @@ def test_the_chiefs_error_stops_the_others_at_once(tmp_path, network):
 
 IDLE = """
 import os, signal, sys, time
-from ipu_optim.training.launcher import end_with_launcher
+from ipu_optim.training.cluster.launcher import end_with_launcher
 end_with_launcher()
 signal.signal(signal.SIGINT, lambda *_: sys.exit(130))
 os.write(1, b"ready\\n")
@@ -155,7 +156,7 @@ time.sleep(600)
 """
 LAUNCH = f"""
 import sys
-from ipu_optim.training import launcher
+from ipu_optim.training.cluster import launcher
 launcher._GRACE_SECONDS = 0.1
 sys.exit(launcher.launch([sys.executable, "-c", {IDLE!r}], 3, 300))
 """

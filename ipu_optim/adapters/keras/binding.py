@@ -11,7 +11,9 @@ import tensorflow as tf
 from ipu_optim import _compat, schema
 from ipu_optim._compat.keras import initialize_with_model, keras, read, renamed
 from ipu_optim.errors import ConfigWarning
-from ipu_optim.step import intake, rate, variables
+from ipu_optim.spec import rate
+from ipu_optim.step import gradients as intake
+from ipu_optim.step import variables
 
 _OUR_OPTIONS = {
     "clipnorm": "clip_tensor_norm",
@@ -74,10 +76,10 @@ class Binding(_compat.Trackable):
 
     def build(self, weights: Sequence[Any]) -> None:
         """Create state for all the weights that may train, so that what is saved does not depend on the loss."""
-        given, known = ({id(variables.unwrap(w)): w for w in some} for some in (weights, self.weights))
+        given, known = ({id(_compat.unwrap(w)): w for w in some} for some in (weights, self.weights))
         if given.keys() <= known.keys():
             return
-        plain = [variables.unwrap(weight) for weight in given.values()]
+        plain = [_compat.unwrap(weight) for weight in given.values()]
         chosen = {id(weight) for weight in variables.select(self.options.var_list, lambda: plain)}
         self.function._create_state([weight for weight in plain if id(weight) in chosen], accumulators=True)
         loaded = dict(self.state)  # These have their saved values, or ones that were assigned since.
@@ -137,7 +139,7 @@ class Binding(_compat.Trackable):
         elif isinstance(config["learning_rate"], keras.optimizers.schedules.LearningRateSchedule):
             config["learning_rate"] = keras.optimizers.schedules.serialize(config["learning_rate"])
         for key, value in config.items():
-            if any(callable(item) or variables.is_variable(item) for item in tf.nest.flatten(value)):
+            if any(callable(item) or _compat.is_variable(item) for item in tf.nest.flatten(value)):
                 problem = "a saved model cannot hold it. Give it as plain data, or save with model.save_weights()."
                 schema.refuse(key, value, problem)
         return config

@@ -7,14 +7,14 @@ from typing import Any, Mapping
 import msgspec
 from typing_extensions import Annotated
 
-from ipu_optim.config.document import fold
+from ipu_optim.config.document import normalize_key
 from ipu_optim.config.section import Request, Section, Traced
 
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 
 
 def has_any(data: Mapping[Any, Any], *keys: str) -> bool:
-    return any(fold(key) in keys for key in data)
+    return any(normalize_key(key) in keys for key in data)
 
 
 def is_flat_app(data: Mapping[Any, Any], *signs: str) -> bool:

@@ -9,7 +9,7 @@ import msgspec
 from typing_extensions import Annotated
 
 from ipu_optim.config.dialects._shared import Share, is_flat_app, passed_total, unless_zero
-from ipu_optim.config.document import fold, lookup
+from ipu_optim.config.document import lookup, normalize_key
 from ipu_optim.config.section import Declaration, Request, Section, Traced, argument
 from ipu_optim.schema import Count, Fraction, NonNegative, Positive
 
@@ -60,7 +60,9 @@ _IMAGES = {"imagenet": 1281167, "cifar_10": 50000, "cifar_100": 50000}
 
 def recognises(data: Mapping[Any, Any]) -> bool:
     signs = ("optimiser", "base_learning_rate_exponent", "abs_learning_rate", "pipeline_splits", "model_size")
-    return is_flat_app(data, *signs) or (fold(lookup(data, "model")) in _MODELS and is_flat_app(data, "dataset"))
+    return is_flat_app(data, *signs) or (
+        normalize_key(lookup(data, "model")) in _MODELS and is_flat_app(data, "dataset")
+    )
 
 
 def translate(config: Section, request: Request) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Mapping
 
 from ipu_optim.config.dialects._shared import has_any
-from ipu_optim.config.document import fold
+from ipu_optim.config.document import normalize_key
 from ipu_optim.config.section import Declaration, Request, Section, Traced
 
 SETTINGS: Declaration = {}
@@ -21,11 +21,11 @@ def recognises(data: Mapping[Any, Any]) -> bool:
 
 def translate(config: Section, request: Request) -> dict[str, Any]:
     options: dict[str, Any] = {}
-    for key in map(fold, config.data):
+    for key in map(normalize_key, config.data):
         value = config.raw(key)
         if key in _RECORDS and isinstance(value, dict):
             record = config.section(key)
-            options[key] = {name: _as_written(record, name) for name in map(fold, value)}
+            options[key] = {name: _as_written(record, name) for name in map(normalize_key, value)}
         else:
             options[key] = value if key in SECTIONS else _as_written(config, key)
     return options

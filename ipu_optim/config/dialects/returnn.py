@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Mapping, Tuple
 
 from ipu_optim.config.dialects._shared import has_any, unless_zero
-from ipu_optim.config.document import fold, lookup
+from ipu_optim.config.document import lookup, normalize_key
 from ipu_optim.config.section import Declaration, Request, Section, Traced, argument
 from ipu_optim.schema import Count, Fraction, NonNegative, Positive, Steps, number_in
 
@@ -76,7 +76,7 @@ _CLASSES: dict[str, tuple[str, Declaration]] = {
 
 
 def recognises(data: Mapping[Any, Any]) -> bool:
-    if lookup(data, "optimizer", "class") or any(fold(key).startswith("newbob_") for key in data):
+    if lookup(data, "optimizer", "class") or any(normalize_key(key).startswith("newbob_") for key in data):
         return True
     if has_any(data, "learning_rate_control", "optimizer_epsilon", "network"):
         return True
@@ -151,7 +151,7 @@ def _class(config: Section, block: Section, request: Request) -> Traced:
     holder, key = (block.declare({"class": (str, None)}), "class") if "class" in block else (config, "optimizer")
     if holder is config and isinstance(config.raw("optimizer"), dict):
         block.missing("class", "Name the optimizer there, as in adam.")
-    known = [*_CLASSES, *(f"{name}optimizer" for name in _CLASSES if f"{name}optimizer" == fold(holder[key]))]
+    known = [*_CLASSES, *(f"{name}optimizer" for name in _CLASSES if f"{name}optimizer" == normalize_key(holder[key]))]
     name = holder.optimizer(key, known, request)
     return holder.trace(name and name.replace("optimizer", ""), key)
 

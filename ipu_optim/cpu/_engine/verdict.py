@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, Mapping, NamedTuple, Sequence
 
 from ipu_optim.cpu._engine.system import Configuration
-
-_FEED_TYPES = ("float32", "float16", "int32", "int8", "uint8", "bool")
+from ipu_optim.device import pipelines, replication
+from ipu_optim.device.numbers import FEED_TYPES
 
 Facts = Mapping[str, Sequence[Any]]
 
@@ -24,23 +24,19 @@ def judge(facts: Facts, configuration: Configuration | None, ordinal: int) -> Ve
     if len(facts.get("pipeline", ())) > 1:
         return Verdict(1, "FailedPreconditionError", "A program can hold one pipeline only. Compile each by itself.")
     for pipeline in facts.get("pipeline", ()):
-        io_tiles = bool(configuration and configuration.io_tiles)
-        problem = pipeline["count"] is not None and count_problem(**pipeline, io_tiles=io_tiles)
+        problem = pipeline["count"] is not None and count_problem(configuration, **pipeline)
         if problem:
-            return Verdict(1, "FailedPreconditionError", problem)
+            return Verdict(1, pipelines.ILLEGAL_COUNT, problem)
     if configuration is None:
         return Verdict()
     if ordinal >= len(configuration.ipus):
         message = f"/device:IPU:{ordinal} is not configured. Give it a count in IPUConfig.auto_select_ipus."
         return Verdict(1, "FailedPreconditionError", message)
-    ipus, needed = configuration.ipus[ordinal], 1 << max(facts.get("highest_ipu", [0])).bit_length()
-    if ipus is not None and ipus % needed:
-        message = (
-            f"The program needs {needed} IPUs per replica (its highest IPU index plus one, rounded up to a "
-            f"power of two), but the device has {ipus}. Set IPUConfig.auto_select_ipus to a multiple of {needed}."
-        )
-        return Verdict(1, "InternalError", message)
-    replicas = (ipus or needed) // needed
+    ipus, highest = configuration.ipus[ordinal], max(facts.get("highest_ipu", [0]))
+    problem = ipus is not None and replication.ipus_problem(ipus, highest)
+    if problem:
+        return Verdict(1, replication.UNEVEN_IPUS, problem)
+    replicas = ipus // replication.ipus_per_replica(highest) if ipus else 1
     for size in facts.get("group_size", ()):
         if replicas % size:
             message = f"replica_group_size is {size}, which does not divide the {replicas} replicas. Change either."
@@ -69,35 +65,12 @@ def feed_refusal(kind: str, tensors: Sequence[Any]) -> tuple[str, str] | None:
     """Return the error and the message if a queue cannot carry these tensors, or tensors of these specs."""
     for position, tensor in enumerate(tensors):
         which = f"Tensor {position} of the {kind}"
-        if tensor.dtype.name not in _FEED_TYPES:
-            return "FailedPreconditionError", f"{which} is {tensor.dtype.name}. Cast it to one of {_FEED_TYPES}."
+        if tensor.dtype.name not in FEED_TYPES:
+            return "FailedPreconditionError", f"{which} is {tensor.dtype.name}. Cast it to one of {FEED_TYPES}."
         if tensor.shape.num_elements() == 0:
             return "InvalidArgumentError", f"{which} has the empty shape {tensor.shape}. Leave it out."
     return None
 
 
-def count_problem(count: int, schedule: str, devices: Sequence[int], training: bool, io_tiles: bool) -> str | None:
-    """Say why a schedule forbids an accumulation count, or return None."""
-    phases = [*devices, *reversed(devices)] if training else list(devices)
-    kind = f"the {schedule} schedule with {len(devices)} stages in {'training' if training else 'inference'}"
-    if schedule == "Grouped" and io_tiles:
-        multiple, least = 1, len(phases) + 2
-        need = f"at least {least} when there are I/O tiles"
-    else:
-        multiple = least = {"Grouped": len(phases), "Interleaved": _in_flight(phases), "Sequential": 1}[schedule]
-        need = f"a positive multiple of {multiple}"
-    if count >= least and count % multiple == 0:
-        return None
-    nearest = max(least, -(-count // multiple) * multiple)
-    other = "" if schedule == "Sequential" else ", or PipelineSchedule.Sequential"
-    return f"gradient_accumulation_count is {count}, but {kind} needs {need}. Use {nearest}{other}."
-
-
-def _in_flight(phases: Sequence[int]) -> int:
-    """Count the micro-batches that can be under way at once without two of them meeting on an IPU."""
-    delays: list[int] = []
-    for delay in range(len(phases)):
-        gaps = (delay - earlier for earlier in delays)
-        if not any(ipu == phases[i - gap] for gap in gaps for i, ipu in enumerate(phases)):
-            delays.append(delay)
-    return len(delays)
+def count_problem(configuration: Configuration | None, count: int, **layout: Any) -> str | None:
+    return pipelines.Pipeline(**layout, io_tiles=bool(configuration and configuration.io_tiles)).count_problem(count)

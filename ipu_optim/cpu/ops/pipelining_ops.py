@@ -159,8 +159,7 @@ def _declare(count: Any, schedule: PipelineSchedule, devices: Sequence[Any], tra
         return []
 
     def problem(value: Any) -> str | None:
-        configuration = system.state.configuration
-        return verdict.count_problem(int(value), **layout, io_tiles=bool(configuration and configuration.io_tiles))
+        return verdict.count_problem(system.state.configuration, int(value), **layout)
 
     return [host.fail_internally(problem, count)]
 

@@ -8,7 +8,7 @@ from ipu_optim.config.dialects._shared import has_any, passed_total, unless_zero
 from ipu_optim.config.dialects.model_garden.blocks import AMOUNT, FROM_BASE, LABELS, renamed
 from ipu_optim.config.dialects.model_garden.optimizers import OPTIMIZERS, read_optimizer
 from ipu_optim.config.dialects.model_garden.rates import SCHEDULES, read_rate, read_warmup
-from ipu_optim.config.document import Document, fold, lookup
+from ipu_optim.config.document import Document, lookup, normalize_key
 from ipu_optim.config.section import Declaration, Request, Section, Traced, argument
 from ipu_optim.schema import Fraction, Steps
 
@@ -120,7 +120,7 @@ def _loss_scale(runtime: Section) -> Traced | None:
 def _warn_of_inherited(root: Section, options: Mapping[str, Any], request: Request) -> None:
     """Name the absent settings that experiments are known to change from their classes' defaults."""
     candidates = {"weight_decay_rate": options.get("weight_decay"), "gradient_clip_norm": options.get("clip_norm")}
-    if fold(lookup(root.data, "learning_rate", "type")) == "polynomial":
+    if normalize_key(lookup(root.data, "learning_rate", "type")) == "polynomial":
         candidates["end_learning_rate"] = lookup(options, "learning_rate", "final")
     assumed = [f"{key} {each.value:g}" for key, each in candidates.items() if each and not each.origins]
     if not root.mentions("warmup") and not request.has_rate:

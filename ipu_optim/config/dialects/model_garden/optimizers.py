@@ -6,7 +6,7 @@ from typing import Any
 
 from ipu_optim.config.dialects._shared import unless_zero
 from ipu_optim.config.dialects.model_garden.blocks import AMOUNT, renamed, typed_block
-from ipu_optim.config.document import fold
+from ipu_optim.config.document import normalize_key
 from ipu_optim.config.section import Declaration, Request, Section, Traced
 from ipu_optim.schema import Fraction, NonNegative, Patterns, Positive
 
@@ -48,7 +48,7 @@ def read_optimizer(part: Section, request: Request) -> dict[str, Any]:
     if "type" not in part and request.optimizer not in OPTIMIZERS:
         return {}
     # An optimizer that the caller names takes the settings of the file's, unless it has a block of its own.
-    inherits = "type" in part and request.optimizer != fold(part["type"])
+    inherits = "type" in part and request.optimizer != normalize_key(part["type"])
     known = [kind for kind in OPTIMIZERS if kind != request.optimizer or kind in part or not inherits]
     kind = part.optimizer("type", known, request)
     declaration = OPTIMIZERS[kind] if kind else _USUAL

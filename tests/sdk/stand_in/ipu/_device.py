@@ -153,7 +153,7 @@ class _Device:
 
     def _Pipeline(self, op, count, *inputs):
         pipeline = payload_of(op)
-        _rules.check_count(int(count[0]), pipeline)
+        _rules.check_count(int(count[0]), pipeline, *config.get_ipu_config())
         for _ in range(int(count[0]) * pipeline.repeats):
             self.call(pipeline.graph, [count, *inputs])
 

@@ -28,16 +28,19 @@ def check(graph, config):
         _check_data_flow(payload_of(op).graph, payload_of(op).mapping)
     highest = max((max(payload_of(op).mapping) for op in pipelines), default=0)
     replicas, left = divmod(config.auto_select_ipus, 1 << highest.bit_length())
-    if left or not replicas:  # poplar_compiler.cc
-        refuse("ResourceExhausted", f"The program needs {1 << highest.bit_length()} IPUs, or a multiple of that.")
+    if left:  # poplar_compiler.cc
+        refuse("Internal", f"The program needs {1 << highest.bit_length()} IPUs, or a multiple of that.")
     return replicas * config._process_count
 
 
-def check_count(count, pipeline):
-    """visitors/pipeline_visitor.cc"""
+def check_count(count, pipeline, config):
+    """visitors/pipeline_visitor.cc and visitors/grouped_overlap_pipeline_visitor.cc"""
     stages = len(pipeline.mapping)
     depth = {"Grouped": stages * (2 if pipeline.trains else 1), "Interleaved": stages, "Sequential": 1}
-    if count < 1 or count % depth[pipeline.schedule]:
+    if pipeline.schedule == "Grouped" and config.io_tiles.num_io_tiles:
+        if count < depth["Grouped"] + 2:
+            refuse("FailedPrecondition", f"The pipeline needs at least {depth['Grouped'] + 2} iterations.")
+    elif count < 1 or count % depth[pipeline.schedule]:
         refuse("FailedPrecondition", f"The pipeline depth must be a multiple of {depth[pipeline.schedule]}.")
 
 

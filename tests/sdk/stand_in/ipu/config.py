@@ -33,9 +33,21 @@ class _FloatingPointBehaviour(_Closed):
 
 
 @dataclass
+class _IoTiles(_Closed):
+    num_io_tiles: int = 0
+
+
+@dataclass
+class _Optimizations(_Closed):
+    maximum_cross_replica_sum_buffer_size: int = 0
+
+
+@dataclass
 class IPUConfig(_Closed):
     auto_select_ipus: int = 0
     floating_point_behaviour: _FloatingPointBehaviour = field(default_factory=_FloatingPointBehaviour)
+    io_tiles: _IoTiles = field(default_factory=_IoTiles)
+    optimizations: _Optimizations = field(default_factory=_Optimizations)
     _process_count: int = 1
 
     def configure_ipu_system(self, device="cpu"):

@@ -11,13 +11,13 @@ import numpy as np
 import tensorflow as tf
 
 from ipu_optim import _compat
+from ipu_optim._compat import unwrap
 from ipu_optim._compat.checkpoints import checkpointed_objects
 from ipu_optim.errors import ConfigError
 from ipu_optim.factory import OptimizerFunction
-from ipu_optim.step.variables import unwrap
-from ipu_optim.training import checkpoints, state
 from ipu_optim.training.errors import TrainingError
 from ipu_optim.training.model import named
+from ipu_optim.training.storage import checkpoints, state
 
 _SAVER_SLOTS = {"Momentum": "momentum", "Adam": "m", "Adam_1": "v"}
 _KERAS_LISTS = {"momentums": "momentum", "_momentums": "m", "_velocities": "v", "_velocity_hats": "vhat"}

@@ -19,7 +19,7 @@ from typing import Any, Callable, Mapping, NamedTuple
 
 from ipu_optim.errors import ConfigError
 from ipu_optim.training.errors import TrainingError
-from ipu_optim.training.process import StopRequest, fate
+from ipu_optim.training.signals import StopRequest, fate
 
 
 class Outcome(NamedTuple):

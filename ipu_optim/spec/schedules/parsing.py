@@ -7,8 +7,8 @@ from typing import Any, Mapping, NamedTuple, Tuple
 
 from ipu_optim import schema
 from ipu_optim.errors import ConfigError
-from ipu_optim.schedules.decay import SCHEDULES, Schedule
-from ipu_optim.schedules.warmup import Warmup
+from ipu_optim.spec.schedules.decay import SCHEDULES, Schedule
+from ipu_optim.spec.schedules.warmup import Warmup
 
 
 class RunLength(NamedTuple):
@@ -20,7 +20,8 @@ class RunLength(NamedTuple):
 
     def to_steps(self, key: str, epochs: Any) -> Any:
         if self.num_examples is None or self.batch_size is None:
-            raise ConfigError(f"{key} is in epochs: also give num_examples, and batch_size (examples per update).")
+            fix = "also give num_examples, and batch_size (examples per update)."
+            raise ConfigError(f"{key} is in epochs: {fix}", key=key)
         if isinstance(epochs, (list, tuple)):
             return [self.to_steps(key, each) for each in schema.convert(key, epochs, Tuple[float, ...])]
         return round(schema.convert(key, epochs, schema.NonNegative) * self.num_examples / self.batch_size)
@@ -38,7 +39,9 @@ def parse_schedule(given: Mapping[str, Any], length: RunLength, warmup: Warmup |
     name = given.pop("schedule", None)
     cls = SCHEDULES.get(str(name).strip().lower())
     if name is None:
-        raise ConfigError(f"learning_rate.schedule is missing: choose one of {', '.join(SCHEDULES)}.")
+        raise ConfigError(
+            f"learning_rate.schedule is missing: choose one of {', '.join(SCHEDULES)}.", key="learning_rate.schedule"
+        )
     if cls is None:
         schema.refuse("learning_rate.schedule", name, schema.choose(name, SCHEDULES))
     given = _in_steps(cls, "learning_rate", given, length)

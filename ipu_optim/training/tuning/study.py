@@ -1,4 +1,4 @@
-"""Searching a config's options with Optuna."""
+"""Running the trials of a study, and keeping its best config."""
 
 from __future__ import annotations
 
@@ -11,34 +11,25 @@ import shutil
 import sys
 import warnings
 from pathlib import Path
-from typing import Any, Iterable, Iterator, Mapping, NamedTuple
+from typing import Any, Iterable, Iterator, Mapping
 
 from ipu_optim import schema
 from ipu_optim.config.formats import yaml_text
 from ipu_optim.errors import ConfigError
-from ipu_optim.training import database, search, task
 from ipu_optim.training import settings as configs
-from ipu_optim.training import trial as trials
+from ipu_optim.training import task
 from ipu_optim.training.errors import Interrupted, TrainingError
-from ipu_optim.training.process import StopRequest, locked, replace_text
 from ipu_optim.training.reporting import Display
+from ipu_optim.training.signals import StopRequest
+from ipu_optim.training.storage.files import locked, replace_text
+from ipu_optim.training.tuning import Best, database, search
+from ipu_optim.training.tuning import trial as trials
 
 # isort: split
 import optuna  # After `database`, which says how to install it.
 from optuna.trial import TrialState
 
 _POPULATION = 8
-
-
-class Best(NamedTuple):
-    """The best trial of a study."""
-
-    score: float
-    values: Mapping[str, Any]
-    """What it took from the search space."""
-    config: Mapping[str, Any]
-    run_dir: Path
-    """Its checkpoints and logs, on the machine that ran it."""
 
 
 def tune(

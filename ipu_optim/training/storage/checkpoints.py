@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from ipu_optim.training.errors import TrainingError, reason
-from ipu_optim.training.process import sync
+from ipu_optim.training.storage.files import sync
 
 FORMAT_VERSION = 1
 PREFIX = "state"

@@ -12,7 +12,7 @@ from typing_extensions import Literal
 
 from ipu_optim import optimizers, registry, schema  # noqa: F401  (importing the optimizers registers them)
 from ipu_optim.schema import REQUIRED, Count, Positive, Steps, option, refuse
-from ipu_optim.step.options import Options
+from ipu_optim.spec.options import Options
 from ipu_optim.training import settings, task
 
 

@@ -7,8 +7,8 @@ from typing import Callable, Optional
 
 from typing_extensions import Literal
 
-from ipu_optim.schedules.arithmetic import Arithmetic, Number
 from ipu_optim.schema import REQUIRED, NonNegative, Positive, Settings, Steps, option, refuse
+from ipu_optim.spec.schedules.arithmetic import Arithmetic, Number
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from typing import Sequence
 
 from ipu_optim.errors import ConfigError
 from ipu_optim.training.errors import TrainingError
-from ipu_optim.training.process import STOP_SIGNALS, fate
+from ipu_optim.training.signals import STOP_SIGNALS, fate
 
 _LIFELINE = "IPU_OPTIM_LAUNCHER_PIPE"
 _LAUNCHED = ("TF_CONFIG", "HOROVOD_RANK", "OMPI_COMM_WORLD_RANK")

@@ -14,9 +14,9 @@ import numpy as np
 import tensorflow as tf
 
 from ipu_optim.factory import OptimizerFunction
-from ipu_optim.training.checkpoints import Checkpoint
 from ipu_optim.training.errors import TrainingError
 from ipu_optim.training.newbob import Newbob
+from ipu_optim.training.storage.checkpoints import Checkpoint
 
 WEIGHTS, SLOTS, SCALARS = "weights/", "slots/", "optimizer/"
 _STREAK = f"{SCALARS}finite_streak"

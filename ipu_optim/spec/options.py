@@ -9,12 +9,12 @@ from typing import Any, Mapping, Optional, Tuple
 import tensorflow as tf
 from typing_extensions import Literal
 
-from ipu_optim import _compat, schedules, schema
+from ipu_optim import _compat, schema
 from ipu_optim.errors import ConfigError
 from ipu_optim.schema import Count, NonNegative, Patterns, Positive, Steps, option, refuse
-from ipu_optim.step import variables
-from ipu_optim.step.averaging import parse_moving_average
-from ipu_optim.step.loss_scale import DynamicLossScale, parse_loss_scale
+from ipu_optim.spec import schedules
+from ipu_optim.spec.loss_scale import DynamicLossScale, parse_loss_scale
+from ipu_optim.spec.moving_average import parse_moving_average
 
 Output = Optional[Literal["loss", "learning_rate", "global_step", "weight"]]
 StateDType = Literal["float32", "float16", "bfloat16"]
@@ -23,10 +23,10 @@ StateDType = Literal["float32", "float16", "bfloat16"]
 def _learning_rate(key: str, value: Any) -> Any:
     if value is None or isinstance(value, Mapping) or callable(value):
         return value
-    if variables.is_variable(value):
+    if _compat.is_variable(value):
         if value.shape != () or not tf.as_dtype(value.dtype).is_floating:
             refuse(key, value, "a variable must hold one floating-point number.")
-        return variables.unwrap(value)
+        return _compat.unwrap(value)
     if tf.is_tensor(value):
         if not _compat.is_eager_tensor(value):
             refuse(
@@ -65,16 +65,16 @@ def _var_list(key: str, value: Any) -> Any:
     if value is None or callable(value):
         return value
     items = list(value) if isinstance(value, (list, tuple)) else [value]
-    if not items or not all(isinstance(item, str) or variables.is_variable(item) for item in items):
+    if not items or not all(isinstance(item, str) or _compat.is_variable(item) for item in items):
         refuse(key, value, "give at least one variable or regular expression, or a function that returns them.")
     schema.convert(key, [item for item in items if isinstance(item, str)], Patterns)
-    return tuple(map(variables.unwrap, items))
+    return tuple(map(_compat.unwrap, items))
 
 
 def _global_step(key: str, value: Any) -> Any:
-    if value is not None and not (variables.is_variable(value) and value.shape == ()):
+    if value is not None and not (_compat.is_variable(value) and value.shape == ()):
         refuse(key, value, "give a scalar variable.")
-    return variables.unwrap(value)
+    return _compat.unwrap(value)
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,7 +173,8 @@ class Options(schema.Settings):
         elif self.learning_rate is None:
             raise ConfigError(
                 "learning_rate is missing: set it, or return the rate from the last stage and say where, "
-                "as in outputs=('learning_rate', 'loss')."
+                "as in outputs=('learning_rate', 'loss').",
+                key="learning_rate",
             )
         if self.dynamic_scale and self.skip_nonfinite is False:
             refuse("skip_nonfinite", False, "a dynamic loss scale overflows by design. Remove it, or fix the scale.")

@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from ipu_optim.errors import ConfigError
-from ipu_optim.schedules import DEVICE, HOST, Schedule
-from ipu_optim.schedules.arithmetic import Arithmetic, Number
-from ipu_optim.step.options import Options
+from ipu_optim.spec.options import Options
+from ipu_optim.spec.schedules import DEVICE, HOST, Schedule
+from ipu_optim.spec.schedules.arithmetic import Arithmetic, Number
 
 
 def on_device(options: Options, step: tf.Tensor) -> tf.Tensor:
@@ -60,7 +60,8 @@ def _call(function: Callable[[tf.Tensor], Any], step: tf.Tensor) -> tf.Tensor:
         except TypeError as error:
             raise ConfigError(
                 "learning_rate is called with the step as a tensor, and failed on it. Give it one parameter, and "
-                f"use tf.where and tf.minimum in place of if and min. The cause: {error}"
+                f"use tf.where and tf.minimum in place of if and min. The cause: {error}",
+                key="learning_rate",
             ) from error
     return tf.cast(rate() if callable(rate) else rate, tf.float32)  # Version 1 decays are lazy when eager.
 

@@ -1,19 +1,15 @@
-"""What a run needs of the operating system: locks, durable files and signals."""
+"""Locks on folders, and files that survive a crash."""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
 import os
-import signal
 import socket
-import threading
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Iterator
 
 from ipu_optim.training.errors import TrainingError
-
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @contextlib.contextmanager
@@ -50,30 +46,3 @@ def replace_text(path: Path, text: str) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-def fate(code: int) -> str:
-    """Say how a process with this exit code has ended."""
-    return f"exited with status {code}" if code >= 0 else f"was ended by a signal ({signal.strsignal(-code)})"
-
-
-class StopRequest:
-    """Inside a `with` block, notes SIGINT or SIGTERM in `signal`. A second Ctrl-C interrupts as usual."""
-
-    def __init__(self) -> None:
-        self.signal = 0
-        self._previous: dict[int, Any] = {}
-
-    def __enter__(self) -> StopRequest:
-        if threading.current_thread() is threading.main_thread():  # No other thread may set handlers.
-            self._previous = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-    def _note(self, number: int, frame: object) -> None:
-        if number == self.signal == signal.SIGINT:
-            raise KeyboardInterrupt
-        self.signal = number

@@ -7,11 +7,11 @@ from typing import Any, Iterable, Sequence
 
 import tensorflow as tf
 
-from ipu_optim import replicas, schema
+from ipu_optim import _compat, replicas, schema
 from ipu_optim.errors import ConfigWarning
 from ipu_optim.replicas import parameter_servers, strategy
+from ipu_optim.spec.loss_scale import wrapped_by_another_scaler
 from ipu_optim.step import accumulation, variables
-from ipu_optim.step.loss_scale import wrapped_by_another_scaler
 from ipu_optim.step.step import Step, Supplied
 from ipu_optim.target import enclosing_accumulation
 
@@ -37,9 +37,9 @@ def apply_gradients(
     in_pipeline: bool = False,
 ) -> tf.Operation:
     options = step.options
-    pairs = [(gradient, variables.unwrap(weight)) for gradient, weight in grads_and_vars]
+    pairs = [(gradient, _compat.unwrap(weight)) for gradient, weight in grads_and_vars]
     weights, gradients = _sums_by_weight(step, pairs)
-    steps = {id(s): s for s in map(variables.unwrap, (options.global_step, global_step)) if s is not None}
+    steps = {id(s): s for s in map(_compat.unwrap, (options.global_step, global_step)) if s is not None}
     scaled, outside = scales_loss(step), enclosing_accumulation()
     count = 1 if outside or in_pipeline else options.gradient_accumulation_count or 1
     engine = replicas.current(weights, step.counters.metrics["applied_steps"])
@@ -95,7 +95,7 @@ def _sums_by_weight(step: Step, pairs: Sequence[tuple[Any, Any]]) -> tuple[list[
     if step.options.weighted and not totals:
         raise ValueError("With a 'weight' output, pass apply_gradients every pair from compute_gradients.")
     given = [weight for _, weight in pairs if weight is not step.weight_total]
-    chosen = {id(variables.unwrap(weight)) for weight in variables.select(step.options.var_list, lambda: given)}
+    chosen = {id(_compat.unwrap(weight)) for weight in variables.select(step.options.var_list, lambda: given)}
     sums: dict[int, tuple[tf.Variable, tf.Tensor]] = {}
     for gradient, weight in pairs:
         if gradient is not None and id(weight) in chosen:

@@ -9,8 +9,8 @@ import msgspec
 import numpy as np
 from typing_extensions import Annotated, Literal
 
-from ipu_optim.schedules.arithmetic import HOST, Arithmetic, Number
 from ipu_optim.schema import REQUIRED, NonNegative, Settings, Steps, convert, option, refuse
+from ipu_optim.spec.schedules.arithmetic import HOST, Arithmetic, Number
 
 Length = Annotated[float, msgspec.Meta(ge=1)]
 Offset = Annotated[float, msgspec.Meta(gt=-(2**31), lt=2**31)]

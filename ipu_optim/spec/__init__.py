@@ -1,0 +1,1 @@
+"""What an optimizer is, as frozen values that compare by content. Nothing here holds state."""
