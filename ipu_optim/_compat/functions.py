@@ -19,6 +19,11 @@ from ipu_optim._compat.graphs import root_graph
 FunctionDef = function_pb2.FunctionDef
 NodeDef = node_def_pb2.NodeDef
 
+COLOCATION = "_class"
+"""The attribute of a node that names the nodes whose device it shares."""
+LOWERING = "_lower_using_switch_merge"
+"""The attribute of a loop or a branch that lets TensorFlow take it apart."""
+
 # AutoGraph leaves Graphcore's modules alone, and so the stages that they call. Ours must act alike.
 autograph_config.CONVERSION_RULES = (
     autograph_config.DoNotConvert("ipu_optim"),
@@ -31,6 +36,20 @@ def trace(name: str, function: Callable[..., Any], specs: Sequence[tf.TensorSpec
     return func_graph.func_graph_from_py_func(
         f"{name}_{ops.uid()}", function, None, None, signature=list(specs), add_control_dependencies=True
     )
+
+
+def captured(graph: tf.Graph) -> list[tf.Tensor]:
+    """Return the tensors from outside that a function's graph uses. They are its last arguments."""
+    return list(graph.external_captures)
+
+
+def placeholders(graph: tf.Graph) -> list[tf.Tensor]:
+    """Return what stands for each of `captured(graph)` inside the graph."""
+    return list(graph.internal_captures)
+
+
+def graph_around(graph: tf.Graph) -> tf.Graph:
+    return graph.outer_graph
 
 
 def python_function_of(function: Any) -> Callable[..., Any]:
@@ -107,5 +126,5 @@ def cond_as_one_op(condition: tf.Tensor, if_true: Callable[[], tf.Tensor], if_fa
     result = tf.cond(condition, if_true, if_false)
     for tensor in () if tf.executing_eagerly() else result.op.inputs:
         if tensor.op.type in ("If", "StatelessIf"):
-            tensor.op._set_attr("_lower_using_switch_merge", attr_value_pb2.AttrValue(b=False))
+            tensor.op._set_attr(LOWERING, attr_value_pb2.AttrValue(b=False))
     return result

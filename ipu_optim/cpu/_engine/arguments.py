@@ -6,6 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from ipu_optim.cpu._engine import system
+
 
 def as_list(values: Any) -> list[Any]:
     return list(values) if isinstance(values, (list, tuple)) else [values]
@@ -28,7 +30,7 @@ def spread(element: Any) -> tuple[list[Any], dict[str, Any]]:
 def feed_ordinal(device_ordinal: Any) -> int:
     """Return the device of a queue: the one given, that of the `IPUStrategy` in scope, or the first."""
     if device_ordinal is None:
-        return getattr(tf.distribute.get_strategy(), "_device_ordinal", 0)
+        return getattr(tf.distribute.get_strategy(), system.STRATEGY_ORDINAL, 0)
     if not isinstance(device_ordinal, int) or device_ordinal < 0:
         raise ValueError(f"device_ordinal is {device_ordinal!r}: give the N of /device:IPU:N.")
     return device_ordinal

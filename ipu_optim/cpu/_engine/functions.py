@@ -38,10 +38,14 @@ def after(ops: Sequence[Any]) -> tf.Tensor:
 
 def callees(node: Any) -> Iterator[Any]:
     """Yield the references to functions in a control-flow node, which can be renamed in place."""
-    if node.op in CALLS + LOOPS + BRANCHES:
-        for key in sorted(node.attr):
-            attr = node.attr[key]
-            yield from [attr.func] if attr.HasField("func") else attr.list.func
+    return named_by(node) if node.op in CALLS + LOOPS + BRANCHES else iter(())
+
+
+def named_by(node: Any) -> Iterator[Any]:
+    """Yield the references to functions in a node of any kind."""
+    for key in sorted(node.attr):
+        attr = node.attr[key]
+        yield from [attr.func] if attr.HasField("func") else attr.list.func
 
 
 def library(graph: tf.Graph, name: str) -> dict[str, Any]:

@@ -47,13 +47,13 @@ class MicroBatch:
         self._update: tf.Graph | None = None
         self._graph = _compat.trace("ipu_micro_batch", self._trace, [functions.spec_of(x) for x in inputs])
         for graph in filter(None, (self._graph, self._update)):
-            for tensor in graph.external_captures:
+            for tensor in _compat.captured(graph):
                 if tensor.dtype != tf.resource and not self._is_inside(tensor) and not _compat.is_eager_tensor(tensor):
                     stages.refuse_capture(tensor)
         self._name = _compat.define(self._graph)
 
     def __call__(self, inputs: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], ...]:
-        results, _ = functions.call(self._name, [*inputs, *self._graph.external_captures], self._graph.outputs)
+        results, _ = functions.call(self._name, [*inputs, *_compat.captured(self._graph)], self._graph.outputs)
         remaining = iter(results)
         parts = self.gradient_specs, self.factor_specs, self.outfeed_specs, self.carried_specs
         return tuple([next(remaining) for _ in specs] for specs in parts)
@@ -68,10 +68,13 @@ class MicroBatch:
         if self._update:
             summed, multiplied = iter(sums), map(products.total, factors[::2], factors[1::2])
             gradients = [next(multiplied if factored else summed) for factored in self._factored]
-            carried, outer = iter(last), {id(inner): outer for outer, inner in self._graph.captures}
+            carried, outer = (
+                iter(last),
+                dict(zip(map(id, _compat.placeholders(self._graph)), _compat.captured(self._graph))),
+            )
             captures = [
                 next(carried) if self._is_carried(tensor) else outer.get(id(tensor), tensor)
-                for tensor in self._update.external_captures
+                for tensor in _compat.captured(self._update)
             ]
             functions.call(self._update_name, [count, *gradients, *captures], self._update.outputs)
 
@@ -109,7 +112,7 @@ class MicroBatch:
         self._update = self._trace_update(result, pairs, specs)
         flow.check_loss(result.loss)
         self._update_name = _compat.define(self._update)
-        carried = [tensor for tensor in self._update.external_captures if self._is_carried(tensor)]
+        carried = [tensor for tensor in _compat.captured(self._update) if self._is_carried(tensor)]
         flow.check_update_inputs(carried, result.loss)
         self.carried_specs = [functions.spec_of(tensor) for tensor in carried]
         return [*self._to_accumulate([g for g, _ in pairs if g is not None], specs), *outfed, *carried]

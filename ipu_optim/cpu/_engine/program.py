@@ -10,8 +10,9 @@ import tensorflow as tf
 
 from ipu_optim import _compat
 from ipu_optim.cpu._engine import functions, host, markers, replica_state, system, verdict
-from ipu_optim.cpu._engine.drift import Drift
-from ipu_optim.cpu._engine.lockstep import Lockstep
+from ipu_optim.cpu._engine.passes import lockstep
+from ipu_optim.cpu._engine.passes.drift import Drift
+from ipu_optim.cpu._engine.passes.library import Library
 from ipu_optim.errors import IpuWarning
 
 _IS_PROGRAM = "_ipu_optim_program"
@@ -91,13 +92,13 @@ class _Program:
     def __init__(self, traced: tf.Graph, eager: bool) -> None:
         graph = tf.compat.v1.get_default_graph()
         self._traced, self._name = traced, _compat.define(traced)
-        self._library = functions.library(graph, self._name)
-        self._facts = markers.facts_in(node for function in self._library.values() for node in function.node_def)
+        self._library = Library.read(graph, self._name)
+        self._facts = markers.facts_in(self._library.nodes())
         self._ordinal = self._facts.get("ordinal", [current_ordinal() or 0])[0]
         self._verdict = self._judge()
         if self._verdict.error and eager:  # A tf.function is traced as it first runs.
             raise getattr(tf.errors, self._verdict.error)(None, None, self._verdict.message)
-        self.outputs, self._call = functions.call(self._bind(), traced.external_captures, traced.outputs)
+        self.outputs, self._call = functions.call(self._bind(), _compat.captured(traced), traced.outputs)
         if not graph.building_function:
             graph.add_to_collection(_PROGRAMS, self)
             _graphs.add(graph)
@@ -113,7 +114,7 @@ class _Program:
     def _bind(self) -> str:
         """Define the function that runs the program as the verdict says, and return its name."""
         bound, traced = self._verdict, self._traced
-        drift = Drift(self._library, self._name, bound.replicas) if bound.replicas > 1 else None
+        drift = Drift(self._library, bound.replicas) if bound.replicas > 1 else None
         check = _Check(self._facts, self._ordinal, bound, self._drift_warnings(drift) if drift else [])
 
         def entry(*arguments: tf.Tensor) -> list[tf.Tensor]:
@@ -126,27 +127,26 @@ class _Program:
                     return functions.call(self._name, arguments, traced.outputs)[0]
                 return self._call_replicas(arguments, drift)
 
-        graph = _compat.trace("ipu_entry", entry, [functions.spec_of(tensor) for tensor in traced.external_captures])
+        graph = _compat.trace("ipu_entry", entry, [functions.spec_of(tensor) for tensor in _compat.captured(traced)])
         name = _compat.define(graph)
-        nodes = (node for f in functions.library(graph.outer_graph, name).values() for node in f.node_def)
+        nodes = Library.read(tf.compat.v1.get_default_graph(), name).nodes()
         _compat.release_variables_with(name, [node for node in nodes if replica_state.is_hidden_variable(node)])
         return name
 
     def _call_replicas(self, arguments: Sequence[tf.Tensor], drift: Drift) -> list[tf.Tensor]:
         replicas, traced = self._verdict.replicas, self._traced
-        lockstep = Lockstep(self._library, replicas)
-        name = lockstep.merged(self._name, one_result=True)
-        _compat.add_function_defs(lockstep.definitions)
+        library = lockstep.run(self._library, replicas)
+        library.define(self._library)
 
         def call(everyone: list[tf.Tensor]) -> list[tf.Tensor]:
-            return functions.call(name, everyone, traced.outputs)[0]
+            return functions.call(library.main, everyone, traced.outputs)[0]
 
-        specs = [_compat.variable_spec(tensor) for tensor in traced.external_captures]
+        specs = [_compat.variable_spec(tensor) for tensor in _compat.captured(traced)]
         return replica_state.call_with_copies(call, arguments, specs, replicas, drift.variables)
 
     def _drift_warnings(self, drift: Drift) -> list[str]:
         replicas = self._verdict.replicas
-        position = {id(handle): index for index, handle in enumerate(self._traced.internal_captures)}
+        position = {id(handle): index for index, handle in enumerate(_compat.placeholders(self._traced))}
         read = _compat.variables_read_by(self._traced)
         names = [v.name for v, handle in read if v.trainable and position[id(handle)] in drift.variables]
         found = list(self._facts.get("warn_if_replicated", ())[:1])

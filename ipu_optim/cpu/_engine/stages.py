@@ -87,7 +87,7 @@ def _concurrent(
 def _check_inputs(ops: Sequence[tf.Operation], received: Sequence[tf.Tensor]) -> None:
     """Refuse a stage that takes a tensor from an earlier one behind the pipeline's back."""
     inside, allowed = set(ops), set(map(id, received))
-    captured = set(map(id, tf.compat.v1.get_default_graph().internal_captures))  # These are checked apart.
+    captured = set(map(id, _compat.placeholders(tf.compat.v1.get_default_graph())))  # These are checked apart.
     for op in ops:
         for tensor in op.inputs:
             foreign = tensor.op not in inside and id(tensor) not in allowed and id(tensor) not in captured

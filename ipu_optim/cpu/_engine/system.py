@@ -31,6 +31,9 @@ RANDOM_OPS = ("ipu_optim", "random")
 LOOP_COUNT = "_ipu_optim_loop_count"
 """The attribute in which the graph of a loop's body says how often it runs, if that is known."""
 
+STRATEGY_ORDINAL = "_device_ordinal"
+"""The attribute in which an `IPUStrategy`, Graphcore's or ours, says which device is its own."""
+
 state = _System()
 
 scoped_ordinal: contextvars.ContextVar[int | None] = contextvars.ContextVar("ipu_device", default=None)

@@ -71,7 +71,7 @@ class GradientAccumulationOptimizerV2(IpuOptimizer):
             if not program.is_tracing():
                 raise tf.errors.FailedPreconditionError(None, None, message)
             markers.declare(refusal=["FailedPreconditionError", message])
-        return loop.outer_graph if loop else tf.compat.v1.get_default_graph()
+        return _compat.graph_around(loop) if loop else tf.compat.v1.get_default_graph()
 
 
 class CrossReplicaGradientAccumulationOptimizerV2(GradientAccumulationOptimizerV2):

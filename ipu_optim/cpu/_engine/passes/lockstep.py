@@ -9,10 +9,11 @@ An op that talks to other processes runs once, on the first replica's inputs, an
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping
+from typing import Any, Callable
 
-from ipu_optim._compat import FunctionDef, NodeDef
+from ipu_optim._compat import COLOCATION, LOWERING, FunctionDef, NodeDef
 from ipu_optim.cpu._engine import functions, markers, system
+from ipu_optim.cpu._engine.passes.library import Contains, Library
 
 _ORDERED = functions.INFEEDS + functions.QUEUES
 _PER_VALUE_ATTRS = ("T", "Tin", "Tout", "output_shapes")
@@ -35,31 +36,22 @@ def _is_local(node: Any) -> bool:
     return markers.kind(node) in (markers.INDEX, markers.COUNT) or functions.is_random(node) or node.op == "VarHandleOp"
 
 
-class Contains:
-    """Tells whether a node, or any node that it runs, passes a test."""
-
-    def __init__(self, library: Mapping[str, Any], test: Callable[[Any], bool]) -> None:
-        self._library, self._test = library, test
-        self._known: dict[str, bool] = {}
-
-    def __call__(self, node: Any) -> bool:
-        return self._test(node) or any(self.function(callee.name) for callee in functions.callees(node))
-
-    def function(self, name: str) -> bool:
-        if name not in self._known:
-            self._known[name] = any(map(self, self._library[name].node_def))
-        return self._known[name]
+def run(library: Library, replicas: int) -> Library:
+    """Return the program of all replicas, which gives only the first one's results."""
+    lockstep = _Lockstep(library, replicas)
+    main = lockstep.merged(library.main, one_result=True)
+    return library.extended(lockstep.definitions, main)
 
 
-class Lockstep:
-    def __init__(self, library: Mapping[str, Any], replicas: int) -> None:
-        self._library, self._replicas = library, range(replicas)
+class _Lockstep:
+    def __init__(self, library: Library, replicas: int) -> None:
+        self._library, self._replicas = library.functions, range(replicas)
         self._meets, self._is_local = Contains(library, meets), Contains(library, _is_local)
         self._made: dict[tuple[Any, ...], Any] = {}
 
     @property
-    def definitions(self) -> list[Any]:
-        return list(self._made.values())
+    def definitions(self) -> dict[str, Any]:
+        return {function.signature.name: function for function in self._made.values()}
 
     def merged(self, name: str, one_result: bool = False) -> str:
         """Return the name of the function for all replicas. With `one_result` it returns only the first's."""
@@ -120,7 +112,7 @@ class Lockstep:
             if key in _PER_VALUE_ATTRS:
                 for _ in self._replicas:
                     new.attr[key].list.MergeFrom(node.attr[key].list)
-            elif not key.startswith("_") or key == "_lower_using_switch_merge":
+            elif not key.startswith("_") or key == LOWERING:
                 new.attr[key].CopyFrom(node.attr[key])
         condition = new.attr["cond"].func.name if node.op in functions.LOOPS else None
         for callee in functions.callees(new):
@@ -133,8 +125,8 @@ class Lockstep:
             new = self._localized(node, replica)
             new.name = f"r{replica}_{node.name}"
             new.input[:] = [rename(name, replica) for name in node.input]
-            if "_class" in new.attr:  # Colocation, by the old names.
-                del new.attr["_class"]
+            if COLOCATION in new.attr:  # It goes by the old names.
+                del new.attr[COLOCATION]
             if node.op in _ORDERED and replica:  # Element k of a feed belongs to replica k mod R.
                 new.input.append(f"^r{replica - 1}_{node.name}")
             copies.append(new)

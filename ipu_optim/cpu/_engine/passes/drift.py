@@ -7,12 +7,13 @@ passed through a sum over all replicas. A variable drifts once such a value is w
 from __future__ import annotations
 
 import collections
-from typing import Any, Mapping, Sequence
+from typing import Any, Sequence
 
 import tensorflow as tf
 
 from ipu_optim.cpu._engine import functions, markers
-from ipu_optim.cpu._engine.lockstep import Contains, meets
+from ipu_optim.cpu._engine.passes.library import Contains, Library
+from ipu_optim.cpu._engine.passes.lockstep import meets
 
 _VARIES = "varies"
 _RESOURCE = tf.resource.as_datatype_enum
@@ -23,18 +24,18 @@ Labels = set
 
 
 class Drift:
-    def __init__(self, library: Mapping[str, Any], name: str, replicas: int) -> None:
-        self._library, self._replicas, self._meets = library, replicas, Contains(library, meets)
+    def __init__(self, library: Library, replicas: int) -> None:
+        self._library, self._replicas, self._meets = library.functions, replicas, Contains(library, meets)
         self._labels: dict[tuple[Any, ...], Labels] = collections.defaultdict(set)
         self.variables: set[Any] = set()
         """Includes the positions of the program's arguments that drift."""
         self.meets_conditionally = False
         """Whether a feed or a sum lies in control flow on which replicas may disagree."""
-        arguments = library[name].signature.input_arg
+        arguments = library.functions[library.main].signature.input_arg
         self._changed = True
         while self._changed:  # Labels only grow, so repeating settles loops and any order of nodes.
             self._changed = False
-            self._visit((), name, [{index} for index in range(len(arguments))], False)
+            self._visit((), library.main, [{index} for index in range(len(arguments))], False)
 
     def _add(self, target: Labels, labels: Labels) -> None:
         self._changed |= not labels <= target
