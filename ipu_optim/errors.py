@@ -5,6 +5,8 @@ from __future__ import annotations
 import difflib
 from typing import Any, Iterable
 
+from ipu_optim import passwords
+
 
 class ConfigError(ValueError):
     """A bad option. The message names the file (if any), the key, the value and the fix.
@@ -21,7 +23,7 @@ class ConfigError(ValueError):
     def __init__(
         self, *args: object, key: str | None = None, value: object = None, problem: str | None = None, source: str = ""
     ) -> None:
-        super().__init__(*args)
+        super().__init__(*(passwords.hidden_in_prose(each) if isinstance(each, str) else each for each in args))
         self.key, self.value, self.problem, self.source = key, value, problem, source
 
     def __reduce__(self) -> tuple[Any, ...]:

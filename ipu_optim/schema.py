@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 from typing_extensions import Annotated, Literal, get_args, get_origin, get_type_hints
 
+from ipu_optim import passwords
 from ipu_optim.errors import ConfigError, suggest
 
 Positive = Annotated[float, msgspec.Meta(gt=0)]
@@ -67,9 +68,16 @@ def options_of(cls: type) -> tuple[Option, ...]:
     return _declared[cls]
 
 
+class _WithoutPasswords(reprlib.Repr):
+    def repr1(self, x: Any, level: int) -> str:
+        if isinstance(x, Mapping):  # Any but a plain dict would be spelled out by its own repr.
+            return self.repr_dict(dict(x), level)
+        return super().repr1(passwords.hidden(x) if isinstance(x, str) else x, level)
+
+
 def brief(value: object) -> str:
-    """Return a value's repr, cut to a length that suits a message."""
-    short = reprlib.Repr()
+    """Return a value's repr, with no password, and cut to a length that suits a message."""
+    short = _WithoutPasswords()
     short.maxstring = short.maxother = 80
     try:
         return short.repr(value)

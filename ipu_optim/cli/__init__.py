@@ -5,11 +5,11 @@ from __future__ import annotations
 import importlib
 import os
 import pkgutil
-from typing import Sequence
+from typing import Any, Sequence
 
 import click
 
-from ipu_optim import __version__
+from ipu_optim import __version__, passwords
 
 
 def _commands() -> Sequence[click.Command]:
@@ -18,7 +18,19 @@ def _commands() -> Sequence[click.Command]:
     return [getattr(importlib.import_module(f"{__name__}.{name}"), name) for name in names]
 
 
-@click.group(commands=_commands(), context_settings={"help_option_names": ["-h", "--help"]})
+class _Group(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except click.ClickException as error:  # Click quotes a stray argument, as in `--set tune.storage URL`.
+            shown = passwords.hidden_in_prose(error.format_message())
+            if shown == error.format_message():
+                raise
+            kind = click.UsageError if isinstance(error, click.UsageError) else click.ClickException
+            raise kind(shown) from None
+
+
+@click.group(cls=_Group, commands=_commands(), context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__)
 def main() -> None:
     """Optimizers for pipelined TensorFlow on Graphcore IPUs, and a CPU fallback to test them on."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from ipu_optim import passwords
 from ipu_optim.cli._errors import show_warning, user_errors
 from ipu_optim.cli._source import load_source, source_options
 
@@ -26,10 +27,15 @@ def convert(output: str | None, **source: Any) -> None:
                 f"{output} is being read, and its other settings would be lost. Pick another name."
             )
         loaded = load_source(**source)
-        text = yaml_text.dump(loaded.to_config())
+        config = loaded.to_config()
+        shown = passwords.hidden_in_data(config)
+        has_password = yaml_text.dump(shown) != yaml_text.dump(config)
         for message in loaded.warnings:
             show_warning(message)
         if output:
-            Path(output).write_text(text, encoding="utf-8")
-        else:
-            click.echo(text, nl=False)
+            Path(output).touch(0o600 if has_password else 0o666)
+            Path(output).write_text(yaml_text.dump(config), encoding="utf-8")
+            return
+        if has_password:
+            show_warning(f"A password is shown as {passwords.MASK}. --output writes a file that keeps it.")
+        click.echo(yaml_text.dump(shown), nl=False)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ipu_optim import passwords
 from ipu_optim.cli._errors import user_errors
 from ipu_optim.cli._source import load_source, source_options
 
@@ -52,6 +53,7 @@ def explain(steps: list[int] | None, plot: str | None, as_json: bool, **source: 
         curve = explanation.curve(loaded.function)
         steps = steps or (curve.landmarks() if curve else [])
         name = f"{source['file']}, {source['key']}" if source["key"] else source["file"]
+        name = click.format_filename(name)
         if plot:
             _plot(loaded, curve, Path(name).name, plot)
         if as_json:
@@ -65,7 +67,7 @@ def explain(steps: list[int] | None, plot: str | None, as_json: bool, **source: 
 def _summary(loaded: Loaded, curve: Curve | None, steps: list[int]) -> dict[str, Any]:
     return {
         "dialect": loaded.dialect,
-        "config": loaded.to_config(),
+        "config": passwords.hidden_in_data(loaded.to_config()),
         "steps": steps,
         "learning_rates": [loaded.function.learning_rate_at(step) if curve else None for step in steps],
         "warnings": [*loaded.warnings, *loaded.trainer_only],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Iterable, Mapping, NamedTuple
 
+from ipu_optim import passwords
 from ipu_optim.config.document import Document, KeyPath, Place, find_key, normalize_key
 from ipu_optim.config.formats import yaml_text
 
@@ -18,11 +19,12 @@ class Setting(NamedTuple):
     def parse(cls, text: str) -> Setting:
         key, equals, value = text.partition("=")
         keys = tuple(part.strip() for part in key.split("."))
-        if not equals or not all(keys):
-            Place(f"--set {text}").fail("write it as key=value, as in learning_rate.initial=0.1.")
+        place = Place(f"--set {passwords.hidden(text)}")
+        if not equals or not all(keys) or "://" in key:  # The first `=` then belongs to a URL.
+            place.fail("write it as key=value, as in learning_rate.initial=0.1.")
         if not value.strip():
-            Place(f"--set {text}").fail(f"the value is missing. To unset the key, write {key}=null.")
-        return cls(keys, yaml_text.parse_value(value, f"--set {text}"))
+            place.fail(f"the value is missing. To unset the key, write {key}=null.")
+        return cls(keys, yaml_text.parse_value(value, place.source))
 
     @property
     def path(self) -> KeyPath:

@@ -6,6 +6,7 @@ import json
 import re
 from typing import Any, Iterator
 
+from ipu_optim import passwords
 from ipu_optim.config.document import MAX_DEPTH, Place, Table, too_deep
 
 _STRING = r'"(?:[^"\\\n]|\\.)*"?'
@@ -18,14 +19,16 @@ class _Pairs(list):
     """An object's members, repeated keys included."""
 
 
-def parse(text: str, source: str) -> Any:
-    text = _TRAILING_COMMA.sub(_blanked, _COMMENT.sub(_blanked, text))
+def parse(written: str, source: str) -> Any:
+    text = _TRAILING_COMMA.sub(_blanked, _COMMENT.sub(_blanked, written))
     if not text.strip():
         return None
     try:
         tree = json.loads(text, object_pairs_hook=_Pairs)
     except json.JSONDecodeError as error:
-        found = text[error.pos :].split("\n", 1)[0].strip()[:40]
+        line = written.split("\n")[error.lineno - 1]  # With its comments, since a URL out of quotes looks like one.
+        shown = passwords.hidden(line, start=error.colno - 1)
+        found = (shown if passwords.spans(line) else text[error.pos :].split("\n", 1)[0]).strip()[:40]
         where = f"before {found!r}" if found else "at the end of the line"
         problem = re.sub(r"( starting)? at$", "", error.msg[0].lower() + error.msg[1:])
         Place(source, error.lineno).fail(f"this is not valid JSON: {problem} {where}. Check commas and quotes.")

@@ -6,6 +6,7 @@ import re
 import sys
 from typing import Any
 
+from ipu_optim import passwords
 from ipu_optim.config.document import MAX_DEPTH, Place, Table, too_deep
 
 if sys.version_info >= (3, 11):
@@ -32,9 +33,10 @@ def parse(text: str, source: str) -> Any:
         lines = text.rstrip("\n").split("\n")
         number = re.match(r"line (\d+)", position)
         line = min(int(number[1]), len(lines)) if number else len(lines)
+        found = passwords.hidden(lines[line - 1]).strip()[:60]
         if re.match("Cannot (overwrite|declare)|Duplicate", problem):
-            Place(source, line).fail(f"{lines[line - 1].strip()[:60]!r} sets a key twice. Keep one of them.")
-        problem = f"{problem[0].lower()}{problem[1:]}, in {lines[line - 1].strip()[:60]!r}"
+            Place(source, line).fail(f"{found!r} sets a key twice. Keep one of them.")
+        problem = f"{problem[0].lower()}{problem[1:]}, in {found!r}"
         Place(source, line if position else None).fail(f"this is not valid TOML: {problem}.")
     return _tables(tree, (), _key_lines(text), source) or None
 

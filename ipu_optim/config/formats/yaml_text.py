@@ -7,6 +7,7 @@ from typing import Any, Iterator, Mapping
 
 import yaml
 
+from ipu_optim import passwords
 from ipu_optim.config.document import MAX_DEPTH, MAX_VALUES, Document, Place, Table, too_deep, too_many
 from ipu_optim.schema import FLAGS, NUMBER, brief, number_in
 
@@ -31,7 +32,7 @@ def parse(text: str, source: str) -> Any:
             too_deep(Place(source, line + 1))
         start = error.context_mark.line if error.context_mark else line
         context = f" ({error.context} from line {start + 1})" if start < line else ""
-        found = f", at {lines[line].strip()[:40]!r}" if lines[line].strip() else ""
+        found = f", at {passwords.hidden(lines[line]).strip()[:40]!r}" if lines[line].strip() else ""
         fix = "Indent with spaces, not tabs." if re.match(r" *\t", lines[line]) else "Check indentation and quotes."
         Place(source, line + 1).fail(f"this is not valid YAML: {error.problem}{context}{found}. {fix}")
     except (yaml.YAMLError, UnicodeError) as error:
