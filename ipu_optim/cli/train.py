@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from ipu_optim.cli._errors import user_errors
+from ipu_optim.cli._errors import show_traceback, user_errors
 
 
 @click.command()
@@ -33,6 +33,7 @@ def train(
     from ipu_optim import training
     from ipu_optim.training.cluster import launcher
 
+    sys.excepthook = show_traceback
     with user_errors():
         if workers > 1:
             options = [f"--run-dir={run_dir}", f"--timeout={timeout}", *(f"--set={each}" for each in settings)]

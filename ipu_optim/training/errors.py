@@ -2,8 +2,17 @@
 
 from __future__ import annotations
 
+import errno
+import os
 import re
 import signal
+
+from ipu_optim import passwords
+
+_UNWRITABLE = (
+    *map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)),
+    "database or disk is full",
+)
 
 
 class TrainingError(RuntimeError):
@@ -18,8 +27,20 @@ class Interrupted(KeyboardInterrupt):
         self.signal = number
 
 
+def printable(text: str) -> str:
+    """Return a message without passwords, and with escapes for the bytes of a path that are not UTF-8."""
+    return passwords.hidden_in_prose(text.encode(errors="backslashreplace").decode())
+
+
+def is_unwritable(message: str) -> bool:
+    """Whether an error comes of a disk that takes no more. TensorFlow and SQLite tell that only in words."""
+    return any(words in message for words in _UNWRITABLE)
+
+
 def reason(error: Exception) -> str:
     """Return an error's message without the stacks and op names that TensorFlow puts around it."""
     text = str(getattr(error, "message", None) or error)
+    if isinstance(error, UnicodeDecodeError):  # TensorFlow's own message had a path that is not UTF-8.
+        text = error.object.decode(errors="backslashreplace")
     text = re.sub(r"\AGraph execution error:.*\n\n(?=\S)", "", text, flags=re.DOTALL)
     return re.sub(r"\{\{.*?\}\}+|(\n\t \[\[|\[Op:).*", "", text, flags=re.DOTALL).strip().rstrip(".")

@@ -16,9 +16,10 @@ import tensorflow as tf
 from rich import progress
 from rich.console import Console
 
-from ipu_optim.training.errors import TrainingError, reason
-from ipu_optim.training.storage.files import replace_text
+from ipu_optim.training.errors import TrainingError, printable, reason
+from ipu_optim.training.storage.files import make_folder, replace_text
 
+_WRITE_ERRORS = (OSError, tf.errors.OpError, UnicodeDecodeError)
 _FORMATS = {"learning_rate": "rate {:.5g}", "loss_scale": "scale {:.8g}", "examples_per_second": "{:,.0f} examples/s"}
 _LOGGED_ONLY = ("applied_steps", "skipped_steps", "consecutive_skipped_steps", "gradient_norm", "epoch")
 
@@ -35,7 +36,7 @@ class Display:
         return self._bar is not None
 
     def say(self, text: str) -> None:
-        self._console.print(text, soft_wrap=True)
+        self._console.print(printable(text), soft_wrap=True)
 
     @contextlib.contextmanager
     def running(self, step: int, total: int) -> Iterator[None]:
@@ -74,9 +75,10 @@ class Logs:
         self._path = run_dir / "log.jsonl"
         if self._path.exists():
             _cut_after(self._path, step)
-        (run_dir / "events").mkdir(exist_ok=True)
+        make_folder(run_dir / "events")
         name = f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}.{os.getpid()}"
-        self._events = tf.io.TFRecordWriter(str(run_dir / "events" / name))
+        with self._writing():
+            self._events = tf.io.TFRecordWriter(os.fsencode(run_dir / "events" / name))
         self._event(file_version="brain.Event:2")
         self._event(step=step + 1, session_log=tf.compat.v1.SessionLog(status=tf.compat.v1.SessionLog.START))
 
@@ -91,7 +93,7 @@ class Logs:
         self._event(step=step, summary=summary)
 
     def close(self) -> None:
-        with contextlib.suppress(tf.errors.OpError):  # Each write was flushed, and has told of any failure.
+        with contextlib.suppress(*_WRITE_ERRORS):  # Each write was flushed, and has told of any failure.
             self._events.close()
 
     def _event(self, **fields: Any) -> None:
@@ -103,7 +105,7 @@ class Logs:
     def _writing(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, tf.errors.OpError) as error:
+        except _WRITE_ERRORS as error:
             fix = "If the disk is full, free some space and run the same command again."
             raise TrainingError(
                 f"The logs in {self._path.parent} could not be written: {reason(error)}. {fix}"

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Optional
 
-from ipu_optim import schema
+from ipu_optim import passwords, schema
 from ipu_optim.config import reading
 from ipu_optim.config.document import Place
 from ipu_optim.config.overrides import apply_settings
@@ -149,7 +149,8 @@ def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
-    """Say how two flattened configs differ."""
+    """Say how two flattened configs differ, in anything but a password."""
+    before, now = passwords.hidden_in_data(before), passwords.hidden_in_data(now)
     keys = [key for key in {**before, **now} if before.get(key) != now.get(key)]
     return "; ".join(f"{key} was {before.get(key, 'unset')} and is {now.get(key, 'unset')}" for key in keys)
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import glob
 import json
+import os
 import re
 import shutil
 import tempfile
@@ -15,14 +15,17 @@ from typing import Any, Iterator, Mapping, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from ipu_optim import passwords
 from ipu_optim.training.errors import TrainingError, reason
-from ipu_optim.training.storage.files import sync
+from ipu_optim.training.storage.files import check_links, is_broken_link, remove, sync
 
 FORMAT_VERSION = 1
 PREFIX = "state"
 VERSION_KEY, _RECORD_KEY = "trainer/format_version", "trainer/record"
 DAMAGE = (tf.errors.OpError, IndexError, RuntimeError, ValueError)
 """What TensorFlow's reader raises for a damaged checkpoint."""
+_MISREAD = re.compile(r"[*?\[\\\udc80-\udcff]")
+"""The reader takes a path with these for a pattern, or fails on it since it is not UTF-8."""
 
 
 class Record(NamedTuple):
@@ -73,6 +76,7 @@ class Checkpoints:
 
     def newest(self) -> Checkpoint | None:
         """Read the newest checkpoint that is whole, and warn of those that are not."""
+        check_links(self._folder)
         return self._first_whole(self.paths())
 
     def best(self) -> Checkpoint | None:
@@ -86,10 +90,10 @@ class Checkpoints:
         """Read the newest whole checkpoint, and clear the way for those that will follow it."""
         newest = self.newest()
         for path in self._folder.glob(".partial-*"):
-            shutil.rmtree(path)
+            remove(path)
         for path in self.paths()[: self.paths().index(newest.path)] if newest else []:
             aside = path.with_name(f"{path.name}.damaged")
-            shutil.rmtree(aside, ignore_errors=True)
+            remove(aside)
             path.rename(aside)
         return newest
 
@@ -97,12 +101,13 @@ class Checkpoints:
         """Write a checkpoint, and only then remove those that are neither among the newest nor the best."""
         path = self._folder / f"step-{record.step:08d}"
         partial = path.with_name(f".partial-{path.name}")
+        record = record._replace(config=passwords.hidden_in_data(record.config))
         values = {VERSION_KEY: FORMAT_VERSION, _RECORD_KEY: json.dumps(record._asdict()), **variables}
         try:
             partial.mkdir(parents=True)
             with tf.device("/device:CPU:0"):
                 tf.raw_ops.SaveV2(
-                    prefix=str(partial / PREFIX),
+                    prefix=os.fsencode(partial / PREFIX),
                     tensor_names=list(values),
                     shape_and_slices=[""] * len(values),
                     tensors=[tf.convert_to_tensor(value) for value in values.values()],
@@ -111,7 +116,7 @@ class Checkpoints:
                 sync(written)
             partial.rename(path)
             sync(self._folder)
-        except (OSError, tf.errors.OpError) as error:
+        except (OSError, tf.errors.OpError, UnicodeDecodeError) as error:
             shutil.rmtree(partial, ignore_errors=True)
             raise TrainingError(
                 f"Step {record.step} could not be saved in {self._folder}: {reason(error)}. The earlier checkpoints "
@@ -121,7 +126,7 @@ class Checkpoints:
         best = [path for path, _ in self.ranked(record.score, record.maximize)[:1]]
         for old in self.paths()[max_to_keep:]:
             if old not in best:  # Renamed first, so that no half-removed checkpoint is ever seen.
-                shutil.rmtree(old.rename(old.with_name(f".partial-{old.name}")))
+                remove(old.rename(old.with_name(f".partial-{old.name}")))
                 self._records.pop(old, None)
 
     def _first_whole(self, paths: list[Path]) -> Checkpoint | None:
@@ -145,7 +150,7 @@ class Checkpoints:
 def opened(prefix: Path) -> Iterator[Any]:
     """Yield a reader of any TensorFlow checkpoint."""
     with contextlib.ExitStack() as stack:
-        if glob.escape(str(prefix.parent)) != str(prefix.parent):  # TensorFlow would take it for a pattern.
+        if _MISREAD.search(str(prefix.parent)):
             link = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "folder"
             link.symlink_to(prefix.parent.resolve())
             prefix = link / prefix.name
@@ -154,7 +159,10 @@ def opened(prefix: Path) -> Iterator[Any]:
 
 def _read(path: Path, with_tensors: bool = True) -> Checkpoint:
     """Reading a tensor checks it against its checksum."""
-    for file in path.glob(f"{PREFIX}.*"):
+    files = list(path.glob(f"{PREFIX}.*"))
+    for link in filter(is_broken_link, [path, *files]):
+        raise _Damaged(f"{link.name} is a symbolic link to {os.readlink(link)}, which does not exist")
+    for file in files:
         file.open("rb").close()  # A file that this user may not read is not damaged.
     try:
         with opened(path / PREFIX) as reader:

@@ -114,7 +114,11 @@ def with_values(config: Mapping[str, Any], values: Mapping[str, Any]) -> dict[st
         for parent in parents:
             inner = section.get(parent)
             if not isinstance(inner, (Mapping, type(None))):
-                refuse(f"tune.space.{key}", value, f"{parent} is {inner!r} in the config. Make it a mapping there.")
+                refuse(
+                    f"tune.space.{key}",
+                    value,
+                    f"{parent} is {schema.brief(inner)} in the config. Make it a mapping there.",
+                )
             section[parent] = dict(inner or {})
             section = section[parent]
         section[last] = copy.deepcopy(value)

@@ -13,16 +13,16 @@ import warnings
 from pathlib import Path
 from typing import Any, Iterable, Iterator, Mapping
 
-from ipu_optim import schema
+from ipu_optim import passwords, schema
 from ipu_optim.config.formats import yaml_text
 from ipu_optim.errors import ConfigError
 from ipu_optim.training import settings as configs
 from ipu_optim.training import task
-from ipu_optim.training.errors import Interrupted, TrainingError
+from ipu_optim.training.errors import Interrupted, TrainingError, is_unwritable
 from ipu_optim.training.reporting import Display
 from ipu_optim.training.signals import StopRequest
-from ipu_optim.training.storage.files import locked, replace_text
-from ipu_optim.training.tuning import Best, database, search
+from ipu_optim.training.storage.files import locked, make_folder, replace_text
+from ipu_optim.training.tuning import Best, database, misplaced, search
 from ipu_optim.training.tuning import trial as trials
 
 # isort: split
@@ -50,7 +50,7 @@ def tune(
         quiet: Print nothing.
 
     Raises:
-        TrainingError: If no trial has succeeded, or the database fails.
+        TrainingError: If no trial has succeeded, the disk is full, or the database fails.
         Interrupted: After Ctrl-C or SIGTERM. The next call goes on with the trial that was under way.
     """
     loaded, _ = configs.load(config, settings)
@@ -78,8 +78,12 @@ class _Study:
         self._config, self._folder, self._display = config, folder, display
         self._options = options = search.tune_options(config)
         self._trainer = configs.trainer_options(config)
-        folder.mkdir(parents=True, exist_ok=True)
-        self._study = _open(options, folder, self._trainer.maximize, stack)
+        make_folder(folder)
+        file = folder / "study.db"
+        found = None if options.storage else misplaced.fetch(file, options.study)
+        if found:
+            display.say(f"An earlier release kept this folder's study in {found}. It goes on in a copy, {file}.")
+        self._study = _open(options, options.storage or file, self._trainer.maximize, stack)
 
         fixed = configs.flattened(search.with_values(config, dict.fromkeys(options.space, "searched")))
         fixed.update({key: str(each.choices) for key, each in options.space.items() if each.choices})
@@ -91,7 +95,7 @@ class _Study:
             schema.refuse("tune.study", options.study, problem)
         if self._study.direction.name != ("MAXIMIZE" if self._trainer.maximize else "MINIMIZE"):
             schema.refuse("trainer.maximize", self._trainer.maximize, "the study has the other direction. Start anew.")
-        self._study.set_user_attr("config", fixed)
+        self._study.set_user_attr("config", passwords.hidden_in_data(fixed))
         if not scored:  # Where nothing has worked yet, the fault was likely not in the values, and may be mended now.
             self._study.set_user_attr("forgiven", [trial.number for trial in self._trials(TrialState.FAIL)])
 
@@ -101,8 +105,7 @@ class _Study:
             claim = self._claim(trial.number)
             if claim.exists():
                 with contextlib.suppress(TrainingError), locked(claim):
-                    if any(each.number == trial.number for each in self._trials(TrialState.RUNNING)):
-                        self._cancel(trial)
+                    self._cancel(trial.number)
 
     def wants_more(self) -> bool:
         return len(self._counted()) < self._options.trials
@@ -114,6 +117,19 @@ class _Study:
         if outdated or surplus:
             self._study.tell(trial, state=TrialState.FAIL)
             return
+        try:
+            self._run(trial, request)
+        except OSError as error:  # No fault of the trial's values, and the next trial would fare no better.
+            self._cancel(trial.number)
+            shutil.rmtree(self._claim(trial.number), ignore_errors=True)
+            if not is_unwritable(str(error)):
+                raise
+            fix = f"Make room for {self._folder}, and run the same command: no trial is lost."
+            raise TrainingError(
+                f"The study has stopped at trial {trial.number}. {str(error).rstrip('.')}. {fix}"
+            ) from error
+
+    def _run(self, trial: Any, request: StopRequest) -> None:
         with locked(self._claim(trial.number)):
             values = self._sample(trial)
             twin = next((t for t in self._counted() if t.state.is_finished() and t.params == trial.params), None)
@@ -128,7 +144,8 @@ class _Study:
             else:
                 result = self._train(trial, values, self._folder / folder, request)
             shutil.rmtree(self._claim(trial.number), ignore_errors=True)
-        described = "  ".join(f"{key} {f'{v:.4g}' if isinstance(v, float) else v}" for key, v in values.items())
+        shown = passwords.hidden_in_data(values)
+        described = "  ".join(f"{key} {f'{v:.4g}' if isinstance(v, float) else v}" for key, v in shown.items())
         self._display.say(f"trial {trial.number}  {described}: {result}")
 
     def write_best(self) -> Best | None:
@@ -140,7 +157,10 @@ class _Study:
         config = search.with_values(self._config, values)
         plain = schema.plain({**config, "task": {**config["task"], "name": _importable(config["task"]["name"])}})
         heading = f"# Trial {trial.number}: {self._trainer.score} {trial.value:.6g}\n"
-        text = yaml_text.dump(json.loads(json.dumps(plain, default=str)))
+        whole = json.loads(json.dumps(plain, default=str))
+        text = yaml_text.dump(passwords.hidden_in_data(whole))
+        if text != yaml_text.dump(whole):
+            heading += f"# A password is written as {passwords.MASK}. Give that value again with --set.\n"
         replace_text(self._folder / "best.yaml", heading + text)
         return Best(trial.value, values, config, self._folder / trial.user_attrs["folder"])
 
@@ -178,12 +198,14 @@ class _Study:
 
         folder.mkdir(parents=True, exist_ok=True)
         score, error = trials.run(search.with_values(self._config, values), folder, report, request)
+        if error and is_unwritable(error):
+            raise OSError(error)
         if error:
             trial.set_user_attr("error", error[:1000])
             self._study.tell(trial, state=TrialState.FAIL)
             return f"failed. {error}"
         if score is None:
-            self._cancel(trial)
+            self._cancel(trial.number)
             return "cancelled"
         if pruned_at:
             self._study.tell(trial, state=TrialState.PRUNED)
@@ -191,18 +213,23 @@ class _Study:
         self._study.tell(trial, score)
         return f"{self._trainer.score} {score:.5g}"
 
-    def _cancel(self, trial: Any) -> None:
-        attributes = trial.user_attrs
-        if "values" in attributes and "folder" in attributes:  # It will resume from its checkpoint.
-            self._study.enqueue_trial(trial.params, {key: attributes[key] for key in ("setup", "folder")})
-        self._study.tell(trial.number, state=TrialState.FAIL)
+    def _cancel(self, number: int) -> None:
+        """If the trial still runs, end it and queue its values again. It will resume from its checkpoint."""
+        trial = next((each for each in self._trials(TrialState.RUNNING) if each.number == number), None)
+        if trial is None:
+            return
+        queued = [each.user_attrs.get("folder") for each in self._trials(TrialState.WAITING)]
+        if trial.user_attrs.get("folder") not in (None, *queued):
+            values = {**trial.system_attrs.get("fixed_params", {}), **trial.params}  # It may not have drawn them yet.
+            self._study.enqueue_trial(values, {key: trial.user_attrs[key] for key in ("setup", "folder")})
+        self._study.tell(number, state=TrialState.FAIL)
 
     def _counted(self) -> list[Any]:
         """Return the trials that use up `tune.trials`."""
         started = self._trials(TrialState.RUNNING, TrialState.COMPLETE, TrialState.PRUNED, TrialState.FAIL)
         forgiven = self._study.user_attrs.get("forgiven", ())
         own = [trial for trial in started if trial.number not in forgiven]
-        return [trial for trial in own if trial.state != TrialState.FAIL or "error" in trial.user_attrs]
+        return [trial for trial in own if trial.state != TrialState.FAIL or _is_at_fault(trial)]
 
     def _trials(self, *states: TrialState) -> list[Any]:
         return self._study.get_trials(deepcopy=False, states=states)
@@ -211,14 +238,18 @@ class _Study:
         return self._folder / ".claims" / f"{self._options.study}-{number}"
 
 
-def _open(options: search.TuneOptions, folder: Path, maximize: bool, stack: contextlib.ExitStack) -> Any:
-    url = options.storage or f"sqlite:///{folder / 'study.db'}"
+def _is_at_fault(failed: Any) -> bool:
+    """Studies of the first release also hold trials that failed for lack of room."""
+    return "error" in failed.user_attrs and not is_unwritable(failed.user_attrs["error"])
+
+
+def _open(options: search.TuneOptions, location: str | Path, maximize: bool, stack: contextlib.ExitStack) -> Any:
     pruner = {
         "median": optuna.pruners.MedianPruner,
         "halving": optuna.pruners.SuccessiveHalvingPruner,
         "none": optuna.pruners.NopPruner,
     }[options.pruner]()
-    storage = stack.enter_context(database.opened(url))
+    storage = stack.enter_context(database.opened(location))
     direction: Any = "maximize" if maximize else "minimize"
     return optuna.create_study(
         storage=storage, pruner=pruner, study_name=options.study, direction=direction, load_if_exists=True

@@ -10,6 +10,7 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import traceback
 from multiprocessing import forkserver
@@ -18,7 +19,7 @@ from pathlib import Path
 from typing import Any, Callable, Mapping, NamedTuple
 
 from ipu_optim.errors import ConfigError
-from ipu_optim.training.errors import TrainingError
+from ipu_optim.training.errors import TrainingError, printable
 from ipu_optim.training.signals import StopRequest, fate
 
 
@@ -87,15 +88,16 @@ def _train(config: Mapping[str, Any], folder: Path, pipe: Connection) -> None:
 
     os.setpgrp()  # Ctrl-C reaches the study alone, which passes it on.
     threading.Thread(target=end_with_parent, daemon=True).start()
-    with open(folder / "output.txt", "a") as output:
-        for descriptor in 1, 2:
-            os.dup2(output.fileno(), descriptor)
     try:
+        with open(folder / "output.txt", "a") as output:
+            for descriptor in 1, 2:
+                os.dup2(output.fileno(), descriptor)
         outcome = Outcome(train(config, run_dir=folder, on_validation=on_validation).best_score)
     except KeyboardInterrupt:
         outcome = Outcome()
     except Exception as error:
-        traceback.print_exc()
+        with contextlib.suppress(OSError):  # The error may be that the disk is full.
+            print(printable(traceback.format_exc()), end="", file=sys.stderr, flush=True)
         known = isinstance(error, (ConfigError, TrainingError))
-        outcome = Outcome(error=str(error) if known else f"{type(error).__name__}: {error}")
+        outcome = Outcome(error=printable(str(error) if known else f"{type(error).__name__}: {error}"))
     pipe.send(outcome)
