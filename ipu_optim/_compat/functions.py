@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, ContextManager, Sequence
 
 import tensorflow as tf
 from tensorflow.core.framework import attr_value_pb2, function_pb2, node_def_pb2
@@ -12,7 +13,7 @@ from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.eager import context
 from tensorflow.python.framework import func_graph, op_def_registry, ops
-from tensorflow.python.ops import control_flow_util_v2
+from tensorflow.python.ops import control_flow_util_v2, resource_variable_ops
 
 from ipu_optim._compat.graphs import root_graph
 
@@ -50,6 +51,21 @@ def placeholders(graph: tf.Graph) -> list[tf.Tensor]:
 
 def graph_around(graph: tf.Graph) -> tf.Graph:
     return graph.outer_graph
+
+
+def explicit_graph() -> ContextManager[Any]:
+    """Let the functions that are traced inside create their variables in the default graph, if that is in use.
+
+    Under a bare `graph_mode()` no graph was entered, so `tf.init_scope` would leave a function for eager mode.
+    """
+    if tf.executing_eagerly() or tf.inside_function():
+        return contextlib.nullcontext()
+    return tf.compat.v1.get_default_graph().as_default()
+
+
+def is_plain_variable(value: Any) -> bool:
+    """Whether this is a variable, and not the result of an assignment, which is read after it."""
+    return isinstance(value, tf.Variable) and not isinstance(value, resource_variable_ops._UnreadVariable)
 
 
 def python_function_of(function: Any) -> Callable[..., Any]:

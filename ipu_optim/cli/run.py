@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import builtins
+import functools
+import re
 import runpy
 import sys
 import traceback
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import click
 
 from ipu_optim.backend import install
 from ipu_optim.cli._errors import user_errors
+
+_GRAPH_MODE = re.compile(rb"^[^#\n]*\b(?:tf|v1)\.(?:\w+\.)*(?:\w*Session|placeholder)\(", re.MULTILINE)
 
 
 @click.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
@@ -37,7 +42,23 @@ def run(tf1: bool, script: str, args: tuple[str, ...]) -> None:
         while frames and frames.tb_frame.f_code.co_filename != script:
             frames = frames.tb_next
         traceback.print_exception(type(error), error, frames)
+        if not tf1 and _looks_like_tensorflow_1(error, Path(script).resolve()):
+            click.echo(f"\nThis looks like a TensorFlow 1 program. Try: ipu-optim run --tf1 {script}", err=True)
         sys.exit(1)
+
+
+def _looks_like_tensorflow_1(error: Exception, script: Path) -> bool:
+    """Whether a program missed a name that only version 1 has, or uses sessions with eager mode left on."""
+    import tensorflow as tf
+
+    missing = re.match(r"module 'tensorflow(?:\._api\.v2)?([\w.]*)' has no attribute '(\w+)'", str(error))
+    if missing and isinstance(error, AttributeError):
+        path = [*missing[1].split(".")[1:], missing[2]]
+        return functools.reduce(lambda module, name: getattr(module, name, None), path, tf.compat.v1) is not None
+    modules = [vars(module) for module in list(sys.modules.values()) if type(module) is ModuleType]
+    files = {script, *(Path(module["__file__"]) for module in modules if _is_the_programs(module))}
+    own = [file for file in files if script.parent in file.parents and file.is_file()]
+    return tf.executing_eagerly() and any(_GRAPH_MODE.search(file.read_bytes()) for file in own)
 
 
 def _serve_tensorflow_1() -> None:

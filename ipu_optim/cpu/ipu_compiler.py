@@ -6,6 +6,7 @@ from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 
+from ipu_optim import _compat
 from ipu_optim.cpu._engine import arguments, markers, program
 
 
@@ -18,11 +19,14 @@ def compile(computation: Callable[..., Any], inputs: Sequence[Any] | None = None
     if inputs is not None and not isinstance(inputs, (list, tuple)):
         raise TypeError(f"inputs must be a list, not a {type(inputs).__name__}.")
     placed = program.current_ordinal() is not None or program.is_tracing()
+    graph = None if tf.executing_eagerly() or tf.inside_function() else tf.compat.v1.get_default_graph()
 
     def traced() -> Any:
         outputs = computation(*tf.nest.map_structure(tf.convert_to_tensor, list(inputs or ())))
-        if not (placed or _places_itself()):
+        if not (placed or _places_itself() or _does_nothing(outputs)):
             raise RuntimeError("The computation is not on an IPU device. Compile it inside ipu_scope('/device:IPU:0').")
+        if graph and any(isinstance(output, tf.Operation) for output in tf.nest.flatten(outputs)):
+            outputs = tf.nest.map_structure(lambda output: _read_first(output, graph), outputs)
         listed = [] if outputs is None else arguments.as_list(outputs)
         if any(tf.nest.is_nested(output) for output in listed):
             return outputs
@@ -32,6 +36,21 @@ def compile(computation: Callable[..., Any], inputs: Sequence[Any] | None = None
             return tensors or tf.no_op()
 
     return program.run(traced)
+
+
+def _read_first(output: Any, graph: tf.Graph) -> Any:
+    """In a graph, a variable that is returned beside an op does not wait for it, and has its value from before."""
+    if not _compat.is_plain_variable(output):
+        return output
+    with graph.as_default():
+        value = output.read_value()
+    return tf.identity(value)
+
+
+def _does_nothing(outputs: Any) -> bool:
+    ops = tf.compat.v1.get_default_graph().get_operations()
+    results = [output for output in tf.nest.flatten(outputs) if not isinstance(output, (tf.Operation, type(None)))]
+    return not results and all(op.type == "NoOp" for op in ops)
 
 
 def _places_itself() -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.cpu._engine import arguments, host, markers, verdict
+from ipu_optim.cpu._engine import arguments, host, markers, program, verdict
 from ipu_optim.errors import IpuWarning
 
 _DRY = (
@@ -74,6 +74,7 @@ class IPUInfeedQueue:
         if not (self._initialized or self._in_graph or self.dequeued):
             message = "On an IPU an infeed gives nothing until it is started. Read infeed_queue.initializer first."
             warnings.warn(message, IpuWarning, stacklevel=2)
+        program.expect("An infeed queue")
         self.dequeued = True
         markers.declare(feed_ordinal=self._ordinal)
         if self._refusal:

@@ -9,7 +9,7 @@ from typing import Any, Iterator, Sequence
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.cpu._engine import arguments, host, markers, system, verdict
+from ipu_optim.cpu._engine import arguments, host, markers, program, system, verdict
 
 
 class IPUOutfeedMode(enum.Enum):
@@ -49,6 +49,7 @@ class IPUOutfeedQueue:
 
     def enqueue(self, tensors: Any) -> tf.Operation:
         self._check_unused()
+        program.expect("An outfeed queue")
         flat = [tf.convert_to_tensor(tensor) for tensor in tf.nest.flatten(tensors)]
         self._open(tf.nest.pack_sequence_as(tensors, [tf.TensorSpec(x.shape, x.dtype) for x in flat]))
         self._graphs.update(_compat.enclosing_graphs())

@@ -9,6 +9,7 @@ from typing import Any, Iterator
 
 import tensorflow as tf
 
+from ipu_optim.cpu._engine import markers, sparse
 from ipu_optim.cpu.gradient_accumulation import GradientAccumulationReductionMethod as Method
 
 _current: contextvars.ContextVar[tuple[Any, Method] | None] = contextvars.ContextVar("update", default=None)
@@ -37,15 +38,18 @@ def dtype_for(value: Any, choice: Any) -> tf.DType:
 
 
 def add(total: tf.Tensor, gradient: tf.Tensor, method: Method, index: tf.Tensor, count: Any) -> tf.Tensor:
-    """Add the gradient of micro-batch `index`. A mean scales it in the wider of its dtype and the total's."""
-    if total.dtype.size > gradient.dtype.size:
-        gradient = tf.cast(gradient, total.dtype)
+    """Add the gradient of micro-batch `index`.
+
+    Graphcore's compiler fuses a mean's two products and the sum into one op, so a 16-bit total is rounded once.
+    """
+    wide = tf.float32 if total.dtype in sparse.SIXTEEN_BITS else total.dtype
+    kept, added = markers.lone_cast(total, wide), markers.lone_cast(gradient, wide)
     if method is not Method.SUM:
         share = 1 / tf.cast(count if method is Method.MEAN else index + 1, tf.float32)
-        gradient = gradient * tf.cast(share, gradient.dtype)
+        added = added * tf.cast(share, wide)
         if method is Method.RUNNING_MEAN:
-            total = total * tf.cast(tf.cast(index, tf.float32) * share, total.dtype)
-    return total + tf.cast(gradient, total.dtype)
+            kept = kept * tf.cast(tf.cast(index, tf.float32) * share, wide)
+    return markers.lone_cast(kept + added, total.dtype)
 
 
 def check_state_sharding(offload: bool | None, sharding: bool | None) -> None:

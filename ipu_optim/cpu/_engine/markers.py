@@ -43,6 +43,11 @@ def assumed_equal(x: tf.Tensor) -> tf.Tensor:
     return tf.identity(x, name=f"ipu_optim.{ASSUMED_EQUAL}")
 
 
+def lone_cast(x: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """Cast a value inside one of the device's fused ops, where the compiler cannot merge it with a cast next to it."""
+    return x if x.dtype == dtype else tf.identity(tf.cast(tf.identity(x), dtype))
+
+
 def replica_index() -> tf.Tensor:
     return _opaque(tf.constant(0, name=f"ipu_optim.{INDEX}"))
 

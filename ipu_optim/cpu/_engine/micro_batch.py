@@ -8,7 +8,7 @@ from typing import Any, Callable, Sequence
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.cpu._engine import accumulation, arguments, functions, products, stages
+from ipu_optim.cpu._engine import accumulation, arguments, functions, products, sparse, stages
 from ipu_optim.cpu._engine.dataflow import Dataflow
 from ipu_optim.cpu.gradient_accumulation import GradientAccumulationReductionMethod
 
@@ -120,7 +120,7 @@ class MicroBatch:
     def _to_accumulate(self, gradients: Sequence[Any], specs: Sequence[tf.TensorSpec]) -> list[tf.Tensor]:
         """Return the gradients that are added up one by one, and then the factors of the others."""
         whole, factors = [], []
-        for gradient, spec in zip(map(tf.convert_to_tensor, gradients), specs):
+        for gradient, spec in zip(map(sparse.dense, gradients), specs):
             plain_sum = self._plan.method is GradientAccumulationReductionMethod.SUM and spec.dtype == gradient.dtype
             found = products.factors(gradient, self._plan.count) if plain_sum else []
             self._factored.append(bool(found))

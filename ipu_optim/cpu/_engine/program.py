@@ -9,7 +9,7 @@ from typing import Any, Callable, Sequence
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.cpu._engine import functions, host, markers, replica_state, system, verdict
+from ipu_optim.cpu._engine import functions, host, markers, replica_state, system, uncompiled, verdict
 from ipu_optim.cpu._engine.passes import lockstep
 from ipu_optim.cpu._engine.passes.drift import Drift
 from ipu_optim.cpu._engine.passes.library import Library
@@ -36,6 +36,11 @@ def run(computation: Callable[[], Any]) -> Any:
             return tf.nest.map_structure(lambda x: None if isinstance(x, tf.Operation) else x, run(computation))
 
         return tf.function(eagerly, autograph=False)()
+    with _compat.explicit_graph():
+        return _run_in_graph(computation)
+
+
+def _run_in_graph(computation: Callable[[], Any]) -> Any:
     results: list[Any] = []
 
     def trace() -> list[tf.Tensor]:
@@ -71,6 +76,13 @@ def current_ordinal() -> int | None:
     return scoped if scoped is not None else system.ordinal_of(_compat.current_device())
 
 
+def expect(name: str) -> None:
+    """Note an op that is replicated only within a program, if it is on an IPU but outside one."""
+    ordinal = None if is_tracing() else current_ordinal()
+    if ordinal is not None:
+        uncompiled.note(name, ordinal)
+
+
 def move_to_cpu(graph: tf.Graph) -> None:
     for op in graph.get_operations():
         if "IPU" in op.device and system.ordinal_of(op.device) is not None:
@@ -86,6 +98,7 @@ def configure(configuration: system.Configuration | None) -> None:
                 for program in graph.get_collection(_PROGRAMS):
                     program.rebind()
             move_to_cpu(graph)
+    uncompiled.review(tf.compat.v1.get_default_graph())
 
 
 class _Program:

@@ -6,26 +6,22 @@ from typing import Any
 
 import tensorflow as tf
 
-from ipu_optim.cpu._engine import accumulation, markers
+from ipu_optim.cpu._engine import accumulation, markers, program, sparse
 
 
 def cross_replica_sum(x: Any, replica_group_size: int | None = None, name: str | None = None) -> tf.Tensor:
-    def total(value: tf.Tensor) -> tf.Tensor:
-        return markers.replica_sum(tf.convert_to_tensor(value), replica_group_size)
-
-    with tf.compat.v1.name_scope(name):
-        if accumulation.current() or not tf.inside_function():  # No gradient, or no replicas.
-            return total(x)
-        return tf.custom_gradient(lambda value: (total(value), total))(tf.convert_to_tensor(x))
+    program.expect("cross_replica_sum")
+    return _sum(_dense(x), replica_group_size, name)
 
 
 def cross_replica_mean(x: Any, replica_group_size: int | None = None, name: str | None = None) -> tf.Tensor:
-    x = tf.convert_to_tensor(x)
+    program.expect("cross_replica_mean")
+    x = _dense(x)
     if not tf.inside_function():
         return x
-    wide = tf.cast(x, tf.float32) if x.dtype in (tf.float16, tf.bfloat16) else x  # The sum may not fit 16 bits.
+    wide = markers.lone_cast(x, tf.float32) if x.dtype in sparse.SIXTEEN_BITS else x  # The sum may not fit 16 bits.
     count = tf.cast(replica_group_size or markers.replica_count(), wide.dtype)
-    mean = tf.cast(cross_replica_sum(wide, replica_group_size, name) / count, x.dtype)
+    mean = markers.lone_cast(_sum(wide, replica_group_size, name) / count, x.dtype)
     if accumulation.current():
         return mean
     return tf.raw_ops.PreventGradient(input=mean, message="cross_replica_mean has none. Divide a cross_replica_sum.")
@@ -34,3 +30,17 @@ def cross_replica_mean(x: Any, replica_group_size: int | None = None, name: str 
 def assume_equal_across_replicas(tensors: Any, inplace: bool = False) -> Any:
     """Promise that all replicas hold the same values, so that control flow on them may contain reductions."""
     return tf.nest.map_structure(markers.assumed_equal, tensors)
+
+
+def _dense(x: Any) -> tf.Tensor:
+    return markers.lone_cast(sparse.dense(x), x.dtype) if isinstance(x, tf.IndexedSlices) else tf.convert_to_tensor(x)
+
+
+def _sum(x: tf.Tensor, group_size: int | None, name: str | None) -> tf.Tensor:
+    def total(value: tf.Tensor) -> tf.Tensor:
+        return markers.replica_sum(tf.convert_to_tensor(value), group_size)
+
+    with tf.compat.v1.name_scope(name):
+        if accumulation.current() or not tf.inside_function():  # No gradient, or no replicas.
+            return total(x)
+        return tf.custom_gradient(lambda value: (total(value), total))(x)

@@ -7,7 +7,7 @@ from typing import Any, Sequence
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.cpu._engine import accumulation, functions, markers, program, replica_state, system
+from ipu_optim.cpu._engine import accumulation, functions, markers, program, replica_state, sparse, system
 from ipu_optim.cpu.gradient_accumulation import GradientAccumulationReductionMethod
 from ipu_optim.cpu.optimizers.cross_replica_optimizer import CrossReplicaOptimizer
 from ipu_optim.cpu.optimizers.ipu_optimizer import IpuOptimizer
@@ -43,7 +43,7 @@ class GradientAccumulationOptimizerV2(IpuOptimizer):
             for handle, spec in zip(handles, specs):
                 replica_state.assign(handle, tf.zeros(spec.shape, spec.dtype))
         *totals, index = map(replica_state.read, handles, specs)
-        gradients = [tf.convert_to_tensor(g) for g, _ in pairs if g is not None]
+        gradients = [sparse.dense(g) for g, _ in pairs if g is not None]
         totals = [accumulation.add(t, g, self._method, index, self._count) for t, g in zip(totals, gradients)]
 
         def store(values: Sequence[tf.Tensor]) -> list[tf.Operation]:

@@ -31,6 +31,11 @@ def _runs_once(node: Any) -> bool:
     return _is_per_process(node) or markers.is_outfeed(node)
 
 
+def _is_seeded(node: Any) -> bool:
+    """Whether this is a random op that repeats itself. Only two seeds of 0 ask TensorFlow for a fresh stream."""
+    return functions.is_random(node) and bool(node.attr["seed"].i or node.attr["seed2"].i)
+
+
 def _is_local(node: Any) -> bool:
     """Whether each replica needs a version of its own."""
     return markers.kind(node) in (markers.INDEX, markers.COUNT) or functions.is_random(node) or node.op == "VarHandleOp"
@@ -150,7 +155,7 @@ class _Lockstep:
             new.attr["value"].tensor.int_val[:] = [replica if kind == markers.INDEX else len(self._replicas)]
         elif node.op == "VarHandleOp":
             new.attr["shared_name"].s += b"_replica_%d" % replica
-        elif functions.is_random(node) and node.attr["seed2"].i and markers.SAME_SEED not in node.name:
+        elif _is_seeded(node) and markers.SAME_SEED not in node.name:
             new.attr["seed2"].i += replica << 32
         for callee in functions.callees(new):
             if self._is_local.function(callee.name):

@@ -1,0 +1,44 @@
+"""Ops that are placed on an IPU outside any program.
+
+Graphcore's TensorFlow gathers them into programs by itself. The fallback runs them as TensorFlow would, once, and
+warns where that makes a difference.
+"""
+
+from __future__ import annotations
+
+import warnings
+
+import tensorflow as tf
+
+from ipu_optim import _compat
+from ipu_optim.cpu._engine import system
+from ipu_optim.errors import IpuWarning
+
+_WAITING = ("ipu_optim", "uncompiled")
+"""The key of a graph's collection, for the ops that were built before the system was configured."""
+
+
+def note(name: str, ordinal: int) -> None:
+    """Warn of an op that needs replicas: now, or once the device turns out to have some."""
+    graph = _compat.root_graph()
+    if not _warned(name, ordinal) and graph is not None:
+        graph.add_to_collection(_WAITING, (name, ordinal))
+
+
+def review(graph: tf.Graph) -> None:
+    waiting = graph.get_collection_ref(_WAITING)
+    waiting[:] = [each for each in dict.fromkeys(waiting) if not _warned(*each)]
+
+
+def _warned(name: str, ordinal: int) -> bool:
+    configuration = system.state.configuration
+    ipus = dict(enumerate(configuration.ipus if configuration else ())).get(ordinal) or 1
+    if ipus > 1:
+        warnings.warn(
+            f"{name} is used on /device:IPU:{ordinal} outside a compiled program. That device has {ipus} IPUs, which "
+            "would run it as replicas, but the CPU fallback runs it once. Move it into ipu_compiler.compile or "
+            "IPUStrategy.run.",
+            IpuWarning,
+            stacklevel=2,
+        )
+    return ipus > 1
