@@ -12,7 +12,7 @@ import importlib
 from typing import Any
 
 from ipu_optim.backend import api as _api
-from ipu_optim.backend import backend, expose_overflow, install
+from ipu_optim.backend import backend, install
 from ipu_optim.errors import BackendError, ConfigError, ConfigWarning, IpuWarning, WorkerError
 
 __version__ = "0.1.0"
@@ -20,8 +20,10 @@ __version__ = "0.1.0"
 _FACTORIES = ("adagrad", "adam", "adaml", "adamw", "lamb", "lars", "nadam", "rmsprop", "sgd", "sgdm")
 _LAZY = {
     "OptimizerFunction": "factory",
+    "Slot": "spec.slots",
     "UpdateRule": "step.rule",
     "connect": "replicas.workers",
+    "expose_overflow": "targets.overflow",
     "from_config": "config",
     **dict.fromkeys(["available", "get", "register"], "registry"),
 }
@@ -33,7 +35,6 @@ __all__ = [
     "IpuWarning",
     "WorkerError",
     "backend",
-    "expose_overflow",
     "install",
     "ipu",
     *_FACTORIES,

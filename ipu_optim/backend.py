@@ -19,8 +19,6 @@ SDK = "tensorflow.python.ipu"
 _VARIABLE = "IPU_OPTIM_BACKEND"
 _NAMES = ("ipu", "ipu_model", "cpu")
 
-_overflow_exposed = False
-
 
 class Choice(NamedTuple):
     api: ModuleType
@@ -84,22 +82,3 @@ def install() -> None:
         from ipu_optim.cpu import _alias
 
         _alias.install(SDK)
-
-
-def expose_overflow(config: Any) -> None:
-    """Set an `IPUConfig` so that float16 overflow gives NaN, as a dynamic loss scale needs.
-
-    By default an IPU saturates at 65504, which looks finite. This turns `nanoo` on, and turns off `oflo` and
-    `inv`: either would stop the run at the first overflow.
-    """
-    global _overflow_exposed
-    behaviour = config.floating_point_behaviour
-    if behaviour.set_all:  # It would override the other two, so spell out the rest of what it does.
-        behaviour.set_all, behaviour.div0 = False, True
-        behaviour.esr = api().config.StochasticRoundingBehaviour.ON
-    behaviour.nanoo, behaviour.oflo, behaviour.inv = True, False, False
-    _overflow_exposed = True
-
-
-def overflow_was_exposed() -> bool:
-    return _overflow_exposed

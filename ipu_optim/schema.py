@@ -50,11 +50,13 @@ class Option(NamedTuple):
     doc: str = ""
     parser: Parser | None = None
     """Takes the key and the value, for an option that its type alone cannot check."""
+    accepts: str = ""
+    """What that parser takes, as an annotation for the stub."""
 
 
-def option(default: Any, doc: str, *, parser: Parser | None = None, **metadata: Any) -> Any:
+def option(default: Any, doc: str, *, parser: Parser | None = None, accepts: str = "", **metadata: Any) -> Any:
     """Declare a field of a frozen dataclass as an option."""
-    return dataclasses.field(default=default, metadata={"doc": doc, "parser": parser, **metadata})
+    return dataclasses.field(default=default, metadata={"doc": doc, "parser": parser, "accepts": accepts, **metadata})
 
 
 def options_of(cls: type) -> tuple[Option, ...]:
@@ -62,7 +64,7 @@ def options_of(cls: type) -> tuple[Option, ...]:
     if cls not in _declared:
         hints = get_type_hints(cls, include_extras=True)
         _declared[cls] = tuple(
-            Option(f.name, hints[f.name], f.default, f.metadata["doc"], f.metadata["parser"])
+            Option(f.name, hints[f.name], f.default, f.metadata["doc"], f.metadata["parser"], f.metadata["accepts"])
             for f in dataclasses.fields(cls)
         )
     return _declared[cls]

@@ -26,14 +26,22 @@ def mode(request):
     return request.param
 
 
+@pytest.fixture(params=["branch", "selection"])
+def skipping(request, monkeypatch):
+    """The fallback skips an update as it does by default, or as an IPU does."""
+    from ipu_optim.targets.fallback import Fallback
+
+    monkeypatch.setattr(Fallback, "skips_by_selection", request.param == "selection")
+
+
 @pytest.fixture
 def scratch_registry(monkeypatch):
     """Lets a test register optimizers without leaving them behind."""
     import ipu_optim
-    from ipu_optim import registry
+    from ipu_optim.spec import catalog
 
     ipu_optim.available()
-    monkeypatch.setattr(registry, "_factories", dict(registry._factories))
+    monkeypatch.setattr(catalog, "_algorithms", dict(catalog._algorithms))
 
 
 @pytest.fixture

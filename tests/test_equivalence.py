@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import tensorflow as tf
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 
 import ipu_optim
 from ipu_optim import ipu
 from ipu_optim._compat.keras import keras
 from tests import registered
-from tests.harness import SEQUENTIAL, Runner
+from tests.harness import SEQUENTIAL, Runner, train
 
 factory = registered.factory
 
@@ -121,3 +121,14 @@ def test_a_registered_stock_optimizer_takes_its_own_steps(name, scratch_registry
     function = ipu_optim.register("stock")(lambda rate: stock(rate))(0.1, loss_scale=512, gradient_accumulation_count=2)
     ours = through_optimizer(function, problem, BATCH // 2)
     assert_allclose(ours, [weight.numpy() for weight in weights], rtol=0, atol=1e-5)
+
+
+def test_a_skipped_update_leaves_no_trace(factory, skipping):
+    mode = ("graph", "function")[len(factory.__name__) % 2]
+
+    def trained(gradients):
+        function = factory(0.1, skip_nonfinite=True, master_weights=True, moving_average=0.5)
+        return train(function, [gradients], mode, initial=[[1, -1]], dtype=tf.float16, replicas=2).w
+
+    good = [[1, 2], [3, -1], [2, 2], [-1, 1]]
+    assert_array_equal(trained([*good[:2], [1, 1], [np.inf, 1], *good[2:]]), trained(good))

@@ -5,10 +5,11 @@ import pytest
 import tensorflow as tf
 
 import ipu_optim
+from ipu_optim import targets
 from ipu_optim.step import fusion
 from tests.harness import train
 
-pytestmark = pytest.mark.skipif(not fusion.is_possible(), reason="needs XLA on a CPU")
+pytestmark = pytest.mark.skipif(not fusion.is_possible(targets.current()), reason="needs XLA on a CPU")
 
 
 @pytest.mark.parametrize("name", ipu_optim.available())

@@ -9,10 +9,12 @@ import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
 from ipu_optim import ipu, sgd
+from ipu_optim._compat import unwrap
 from ipu_optim._compat.keras import keras
 from ipu_optim.training import Task, train
 from tests.harness import SEQUENTIAL, Runner
 from tests.keras_optimizer.networks import policy
+from tests.shared import python
 
 X = np.ones((4, 1, 1), np.float32)
 
@@ -124,3 +126,66 @@ def test_the_trainer_neither_counts_nor_trains_a_frozen_layer(tmp_path, capsys):
     weights = train(config, run_dir=tmp_path).weights
     assert_array_equal(list(weights.values()), [[[2]], [[1.5]]])
     assert "1 parameter" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("collects", [False, True])
+def test_layers_that_are_made_inside_a_stage(collects):
+    kernels = []
+
+    def made(x, frozen=False, **options):
+        layer = keras.layers.Dense(1, use_bias=False, **options)
+        layer.build((1, 1))
+        layer.trainable = not frozen
+        kernels.append(unwrap(layer.kernel))
+        return layer(x)
+
+    def first(x):
+        constrained = made(x, kernel_initializer="zeros", kernel_constraint=keras.constraints.NonNeg())
+        return constrained + made(x, frozen=True, kernel_initializer="ones") + made(x, kernel_initializer="zeros")
+
+    def last(h):
+        gc.collect() if collects else None
+        return tf.reduce_sum(h)
+
+    with Runner("graph") as runner:
+        queues = {"infeed_queue": runner.infeed(X), "outfeed_queue": ipu.ipu_outfeed_queue.IPUOutfeedQueue()}
+        arguments = {"pipeline_schedule": SEQUENTIAL, **queues, **sgd(1.0).pipeline_kwargs}
+        runner.compile(lambda: ipu.pipelining_ops.pipeline([first, last], 1, **arguments), 2)()
+        assert [value.item() for value in runner.read(kernels[:3])] == [0, 1, -1]
+
+
+def test_a_frozen_layer_stays_after_gc_freeze(front_end):
+    def make():
+        layers = frozen_later()
+        gc.freeze()
+        return layers
+
+    try:
+        assert after_an_update(front_end, make) == [2, 1.5]
+    finally:
+        gc.unfreeze()
+
+
+def test_a_frozen_layer_of_tensorflows_own_keras_stays():
+    core = pytest.importorskip("tensorflow.python.keras.layers.core")
+    layers = [core.Dense(1, use_bias=False, kernel_initializer="ones") for _ in range(2)]
+    for layer in layers:
+        layer.build((1, 1))
+    layers[0].trainable = False
+    sgd(1.0).optimizer().minimize(lambda: tf.reduce_sum(layers[0].kernel * layers[1].kernel))
+    assert [layer.kernel.numpy().item() for layer in layers] == [1, 0]
+
+
+def test_layers_that_were_hidden_before_the_import_get_a_warning():
+    script = """if True:
+        import gc, warnings, tensorflow as tf
+        layer = tf.keras.layers.Dense(1, use_bias=False)
+        layer.build((1, 1))
+        gc.freeze()
+        import ipu_optim
+        with warnings.catch_warnings(record=True) as caught:
+            for var_list in [layer.kernel], None:
+                ipu_optim.sgd(1, var_list=var_list).optimizer().minimize(lambda: tf.reduce_sum(layer(tf.ones((1, 1)))))
+                print(sum("var_list" in str(each.message) for each in caught), end=" ")
+    """
+    assert python("-c", script).stdout.split()[-2:] == ["0", "1"]

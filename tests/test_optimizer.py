@@ -50,7 +50,7 @@ def program(request):
         yield program
 
 
-def test_minimize_skips_and_counts(program):
+def test_minimize_skips_and_counts(program, skipping):
     weight, step = tf.Variable(0.0), tf.Variable(10, dtype=tf.int64, trainable=False)
     function = sgdm(lambda step: 1 - 0.5 * step, loss_scale={"initial": 512})
     program.run(lambda g: function.optimizer().minimize(lambda: g * weight, step), [1, np.inf, 1])
@@ -94,7 +94,7 @@ def test_gradients_of_the_plain_loss_are_refused():
         sgd(1, loss_scale=8).optimizer().apply_gradients([(tf.constant(1.0), tf.Variable(0.0))])
 
 
-def test_its_own_accumulation_forgets_a_bad_window(program):
+def test_its_own_accumulation_forgets_a_bad_window(program, skipping):
     weight, step = tf.Variable(0.0), tf.Variable(0, trainable=False)
     function = sgd(1, gradient_accumulation_count=2, loss_scale={"initial": 64}, global_step=step)
     program.run(lambda g: function.optimizer().minimize(lambda: g * weight), [1, 3, np.nan, 1, 4, 6, 100])
@@ -167,7 +167,8 @@ def test_state_survives_retracing_and_a_growing_set_of_weights(factory):
 
         for g, both in [(1.0, not grow), (-2.0, True), (3.0, True)]:
             step(g, both)
-        return [a.numpy(), function.get_slot(a, "average").numpy(), [len(function.variables())]]
+        shared = [variable for variable in function.variables() if "per_weight" not in variable.name]
+        return [a.numpy(), function.get_slot(a, "average").numpy(), [len(shared)]]
 
     assert_allclose(trained(tf.function, grow=True), trained(lambda f: f, grow=False), rtol=1e-6)
 

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ipu_optim import ConfigError, schema, sgd
+from ipu_optim.factory import spec_of
 from ipu_optim.spec import rate
 from ipu_optim.spec.schedules import SCHEDULES, Warmup
 from tests.harness import train
@@ -54,7 +55,7 @@ CASES = {
 
 
 def on_device(function, steps):
-    return [float(rate.on_device(function._options, tf.constant(step))) for step in steps]
+    return [float(rate.on_device(spec_of(function).options, tf.constant(step))) for step in steps]
 
 
 def assert_rates(function, expected, steps=STEPS):
@@ -107,7 +108,7 @@ def test_a_staircase_drops_at_exactly_its_step_in_a_long_run():
     )
     steps = [k * 3_000_001 + d for k in range(1, 6) for d in (-1, 0)]
     assert_rates(function, lambda s: 0.5 ** (s // 3_000_001), steps)
-    compiled = tf.function(lambda step: rate.on_device(function._options, step), jit_compile=True)
+    compiled = tf.function(lambda step: rate.on_device(spec_of(function).options, step), jit_compile=True)
     assert [float(compiled(tf.constant(step))) for step in steps] == pytest.approx(on_device(function, steps))
 
 
@@ -188,7 +189,7 @@ def test_never_nan(name, data):
     except ConfigError:
         return
     steps = [0, 1, 2, 1000, 2**24 + 1, 2**31 - 1]
-    device = rate.on_device(function._options, tf.constant(steps)).numpy()
+    device = rate.on_device(spec_of(function).options, tf.constant(steps)).numpy()
     rates = np.append(device, [function.learning_rate_at(step) for step in steps])
     assert np.all(np.isfinite(rates) & (rates >= 0))
 

@@ -140,7 +140,7 @@ def test_stored_names_do_not_change(name, scratch_registry, tmp_path):
         ({"decay": 0.2, "dynamic_decay": True}, 0.8 * 5 + 0.2 * (9 / 11 * 6 + 2 / 11 * 7.1)),
     ],
 )
-def test_the_moving_average(settings, expected, mode):
+def test_the_moving_average(settings, expected, mode, skipping):
     function = sgd(1, moving_average=settings, skip_nonfinite=True)
     with Runner(mode) as runner:
         weight, gradient = tf.Variable(0.0), tf.Variable(0.0, trainable=False)

@@ -66,13 +66,13 @@ def test_clipping_follows_the_replica_mean(mode):
 
 
 @pytest.mark.parametrize("gradients", [[1, INF], [INF, 1]])
-def test_replicas_agree_on_overflow(gradients, mode):
+def test_replicas_agree_on_overflow(gradients, mode, skipping):
     # The second update sees each replica's own scale, so it is right only if both were halved.
     result = train(sgd(1, loss_scale={"initial": 1024}), [[*gradients, 1, 3]], mode, replicas=2, repeat_count=2)
     assert (result.w, result.metrics["loss_scale"], result.metrics["skipped_steps"]) == (-2, 512, 1)
 
 
-def test_schedules_count_applied_updates(mode):
+def test_schedules_count_applied_updates(mode, skipping):
     function = sgd(lambda step: tf.gather([1, 0.1, 0.01], step), skip_nonfinite=True)
     result = train(function, [[1, INF, 1]], mode)
     assert_allclose(result.w, -1.1, rtol=1e-6)
@@ -92,7 +92,7 @@ def test_weighted_mean(count, replicas, mode):
     assert_allclose(result.w, -1)
 
 
-def test_zero_total_weight_changes_nothing(mode):
+def test_zero_total_weight_changes_nothing(mode, skipping):
     function = sgdm(1, outputs=("loss", "weight"), weight_decay=0.1, loss_scale={"initial": 4, "growth_interval": 1})
     result = train(function, [[4, 1]], mode, count=2, initial=[1], extra=[np.float32([0, 0])])
     assert (result.w, result.metrics["loss_scale"], result.metrics["applied_steps"]) == (1, 4, 0)
@@ -113,7 +113,7 @@ def test_weight_decay_follows_clipping_and_honours_exclusions(mode):
     assert_allclose(result.weights, [2 - 0.6 - 1, 2 - 0.8], rtol=1e-6)
 
 
-def test_dynamic_scale_grows_to_its_ceiling(mode):
+def test_dynamic_scale_grows_to_its_ceiling(mode, skipping):
     function = sgd(1, loss_scale={"initial": 2, "growth_interval": 2, "maximum": 8})
     result = train(function, [[1, 1, 1, INF, 1, 1, 1, 1, 1, 1]], mode)
     assert (result.w, result.metrics["loss_scale"]) == (-9, 8)

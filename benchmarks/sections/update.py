@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Iterator, Sequence
+from typing import Any, Iterator, Sequence
 
 import tensorflow as tf
 
@@ -14,7 +14,7 @@ from benchmarks.timing import Contestant, Effort, Table, race
 def ours(work: workloads.Update, on_backend: bool = True) -> Contestant:
     def build() -> tuple[device.Program, Sequence[tf.Variable]]:
         weights, gradients = ([tf.Variable(x) for x in arrays] for arrays in (work.weights, work.scaled_gradients))
-        options = {"epsilon": work.epsilon, "loss_scale": work.loss_scale, "clip_norm": work.clip_norm}
+        options: dict[str, Any] = {"epsilon": work.epsilon, "loss_scale": work.loss_scale, "clip_norm": work.clip_norm}
         optimizer = ipu_optim.adam(learning_rate=workloads.RATE, skip_nonfinite=True, **options).optimizer()
         optimizer.scale_loss(tf.constant(0.0))  # It refuses gradients unless it has scaled a loss.
         return lambda: optimizer.apply_gradients([(g.read_value(), w) for g, w in zip(gradients, weights)]), weights

@@ -1,12 +1,22 @@
-"""The graph of objects that `tf.train.Checkpoint` stores beside its tensors."""
+"""The graph of objects that `tf.train.Checkpoint` stores beside its tensors, and our place in it."""
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+import functools
+import types
+from typing import Any, Callable, Mapping, Protocol, Sequence
 
+import numpy as np
+import tensorflow as tf
 from tensorflow.core.protobuf import trackable_object_graph_pb2
 
+try:
+    from tensorflow.python.trackable.base import Trackable, TrackableReference
+except ImportError:
+    from tensorflow.python.training.tracking.base import Trackable, TrackableReference
+
 _KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
+_LABEL = "ipu_optim.label."
 
 
 def checkpointed_objects(reader: Any) -> Sequence[Any]:
@@ -14,3 +24,119 @@ def checkpointed_objects(reader: Any) -> Sequence[Any]:
     if not reader.has_tensor(_KEY):
         return []
     return list(trackable_object_graph_pb2.TrackableObjectGraph.FromString(reader.get_tensor(_KEY)).nodes)
+
+
+class SavedValue:
+    """One variable's value in a checkpoint that is being restored."""
+
+    def __init__(self, position: Any) -> None:
+        self._position, self.number = position, position._proto_id
+
+    def restore_into(self, variable: tf.Variable) -> None:
+        with tf.init_scope():
+            self._position.restore(variable)
+
+
+class SavedObject:
+    """What a checkpoint that is being restored holds for one object."""
+
+    def __init__(self, checkpoint: Any, owner: Trackable) -> None:
+        nodes = checkpoint.object_graph_proto.nodes
+        node = next(nodes[number] for number, bound in checkpoint.object_by_proto_id.items() if bound is owner)
+        self._checkpoint = checkpoint
+        self._children = {child.local_name: nodes[child.node_id] for child in node.children}
+        self.label = next((name[len(_LABEL) :] for name in self._children if name.startswith(_LABEL)), None)
+        self.names = [name for name in self._children if not name.startswith(_LABEL)]
+        self._weight_of = {slot.slot_variable_node_id: slot.original_variable_node_id for slot in node.slot_variables}
+        self.slots_by_weight: dict[int, set[str]] = {}
+        """The names of each weight's slots, under that weight's number in the file."""
+        for slot in node.slot_variables:
+            self.slots_by_weight.setdefault(slot.original_variable_node_id, set()).add(slot.slot_name)
+
+    def slots_beside(self, slot: SavedValue) -> set[str]:
+        """Return the names of all slots of the weight that this one belongs to."""
+        return self.slots_by_weight[self._weight_of[slot.number]]
+
+    def read(self, name: str) -> np.ndarray:
+        reader = tf.compat.v1.train.NewCheckpointReader(self._checkpoint.save_path_string)
+        return np.asarray(reader.get_tensor(self._children[name].attributes[0].checkpoint_key))
+
+    def copy_into(self, name: str, variable: tf.Variable) -> None:
+        """Give a value to a variable other than the one that it was saved from."""
+        with tf.init_scope():
+            assigned = variable.assign(self.read(name), read_value=False)
+            if not tf.executing_eagerly():
+                self._checkpoint.new_restore_ops([assigned])
+
+
+class Keeper(Protocol):
+    """Decides what a `SavedByKeeper` saves, and where what it restores goes."""
+
+    @property
+    def label(self) -> str:
+        """Is saved as the name of an empty object, so that it adds no tensor which older checkpoints would lack."""
+
+    def saved_variables(self) -> Mapping[str, tf.Variable]: ...
+
+    def begin_restore(self, saved: SavedObject) -> None: ...
+
+    def restore(self, name: str, value: SavedValue, weight: Any = None) -> None:
+        """Take a variable's value by name, or, if there is a weight, that of its slot."""
+
+
+class SavedByKeeper(Trackable):
+    """An object in a `tf.train.Checkpoint` whose variables need not exist yet, and that may turn values down.
+
+    TensorFlow tells an object about a restore only by deferring the children that it cannot find. So none is ever
+    found, and each deferral goes to the keeper.
+    """
+
+    def __init__(self, keeper: Keeper) -> None:
+        self._keeper, self._label, self._restore_uid = keeper, Trackable(), None
+
+    @property
+    def _checkpoint_dependencies(self) -> list[Any]:
+        children = {**self._keeper.saved_variables(), _LABEL + self._keeper.label: self._label}
+        return [TrackableReference(name, child) for name, child in children.items()]
+
+    def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> None:
+        return None
+
+    @property
+    def _deferred_dependencies(self) -> _Deferrals:
+        return _Deferrals(self._receive)
+
+    def _receive(self, name: str, position: Any, weight: Any = None) -> None:
+        if position.checkpoint.restore_uid != self._restore_uid:
+            self._restore_uid = position.checkpoint.restore_uid
+            self._keeper.begin_restore(SavedObject(position.checkpoint, self))
+        if not name.startswith(_LABEL):
+            self._keeper.restore(name, SavedValue(position), weight)
+
+
+class SavedWithSlots(SavedByKeeper):
+    """One that is saved like a version 1 optimizer. It needs the methods `get_slot_names` and `get_slot`."""
+
+    def _create_or_restore_slot_variable(self, slot_variable_position: Any, slot_name: str, variable: Any) -> None:
+        self._receive(slot_name, slot_variable_position, variable)
+
+
+def restore_by_name(owner: SavedByKeeper, name: str, variable: tf.Variable) -> None:
+    """Fill a new variable in, if `tf.train.Checkpoint` has restored `owner` from a file that `Saver` wrote."""
+    with tf.init_scope():
+        owner._handle_deferred_dependencies(name, variable)
+
+
+def track(parent: Trackable, name: str, child: Trackable) -> None:
+    """Make checkpoints of `parent` hold `child` under this name."""
+    parent._track_trackable(child, name)
+
+
+class _Deferrals(dict):
+    """Stands for the lists that TensorFlow fills with `setdefault(name, []).append(position)`."""
+
+    def __init__(self, receive: Callable[[str, Any], None]) -> None:
+        self._receive = receive
+
+    def setdefault(self, name: str, default: Any = None) -> Any:
+        return types.SimpleNamespace(append=functools.partial(self._receive, name))

@@ -32,7 +32,3 @@ def primary(variable: Any) -> Any:
     """Return the first copy of a mirrored variable, and anything else as it is."""
     mirrored = isinstance(variable, tf.Variable) and isinstance(variable, tf.distribute.DistributedValues)
     return variable._primary if mirrored else variable
-
-
-def replicas_to_aggregate(optimizer: tf.compat.v1.train.SyncReplicasOptimizer) -> int:
-    return int(optimizer._replicas_to_aggregate)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import inspect
-import re
 from typing import Any
 
 import tensorflow as tf
 
-from ipu_optim._compat.stack import callers
+from ipu_optim._compat.stack import Callers
 
 keras = tf.keras
 IS_KERAS_3 = hasattr(keras, "ops")
@@ -32,12 +31,20 @@ def self_scaling_base() -> Any:
     return type(scaling)("SelfScalingOptimizer", (scaling,), {**members, "_optimizer": None})
 
 
-def renamed(variable: tf.Variable, name: str) -> tf.Variable:
-    """Return a second object for the same storage, under another name."""
-    alias = object.__new__(type(variable))
-    vars(alias).update({key: value for key, value in vars(variable).items() if not key.startswith("_self_")})
-    alias._handle_name = f"{name}:0"
-    return alias
+def version_2_base() -> Any:
+    """Return that class for Keras 2, with its private hooks turned into calls of the subclass's own methods."""
+
+    class Hooks(self_scaling_base()):  # type: ignore[misc]
+        def _transform_loss(self, loss: Any) -> Any:
+            return self.scale_loss(loss)
+
+        def _create_all_weights(self, var_list: Any) -> None:
+            self._build_for(var_list)
+
+        def _prepare(self, var_list: Any) -> Any:
+            return self._update_one_weight_at_a_time()
+
+    return Hooks
 
 
 def read(variable: tf.Variable) -> Any:
@@ -56,17 +63,12 @@ def model_being_loaded() -> Any:
 
     It revives the optimizer's variables, and then drops them for a fresh optimizer without handing them over.
     """
-    return (_locals_of("saved_model.load", "load") or {}).get("model")
+    return (Callers().locals_of("saved_model.load", "load") or {}).get("model")
 
 
 def saving_without_state() -> bool:
     """Whether the caller is tf-keras writing a `.keras` file, which passes over optimizers of the older family."""
-    return _locals_of("saving.saving_lib", "save_model") is not None
-
-
-def _locals_of(module: str, function: str) -> dict[str, Any] | None:
-    frames = callers(f".*{re.escape(module)}")
-    return next((frame.f_locals for frame in frames if frame.f_code.co_name == function), None)
+    return Callers().locals_of("saving.saving_lib", "save_model") is not None
 
 
 def revived_variables(optimizer: Any, child: str) -> dict[str, tf.Variable]:

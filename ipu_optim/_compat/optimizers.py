@@ -2,31 +2,56 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 from tensorflow.python.distribute import distribute_utils
 from tensorflow.python.ops import variable_scope
 
-from ipu_optim._compat.variables import Trackable
-
 WeightUpdate = Callable[[Any, Any], Any]
 
 
-class LazyTrackable(Trackable):
-    """An object that may create its variables at the moment when a checkpoint asks for them."""
+class DenseOptimizer(tf.compat.v1.train.Optimizer):
+    """A version 1 optimizer that takes dense gradients. Subclasses need none of TensorFlow's private hooks."""
 
-    def _complete_state(self) -> None:
-        """Create whatever is due."""
+    def _create_state(self, weights: Sequence[tf.Variable]) -> None:
+        raise NotImplementedError
 
-    @property
-    def _checkpoint_dependencies(self) -> Any:
-        self._complete_state()
-        return super()._checkpoint_dependencies
+    def _begin_update(self) -> None:
+        raise NotImplementedError
 
-    def _awaits_restore(self) -> bool:
-        self._maybe_initialize_trackable()
-        return any(self._deferred_dependencies.values())
+    def _update_weight(self, gradient: tf.Tensor, weight: tf.Variable) -> tf.Operation:
+        raise NotImplementedError
+
+    def _end_update(self) -> list[tf.Operation]:
+        """Return the ops that follow the updates of all weights."""
+        raise NotImplementedError
+
+    def _make_scalar(self, name: str, initial: float, beside: tf.Variable) -> tf.Variable:
+        return self._create_non_slot_variable(initial, name, colocate_with=beside)
+
+    def _make_slot(self, weight: tf.Variable, name: str, initial: float, shape: Sequence[int], dtype: Any) -> None:
+        def filled(shape: Any, dtype: Any, **_: Any) -> tf.Tensor:
+            return tf.fill(shape, tf.constant(initial, dtype))
+
+        self._get_or_make_slot_with_initializer(weight, filled, tf.TensorShape(shape), dtype, name, self.get_name())
+
+    def _create_slots(self, var_list: Sequence[tf.Variable]) -> None:
+        self._create_state(var_list)
+
+    def _prepare(self) -> None:
+        self._begin_update()
+
+    def _resource_apply_dense(self, grad: tf.Tensor, handle: tf.Variable) -> tf.Operation:
+        return self._update_weight(grad, handle)
+
+    def _resource_apply_sparse_duplicate_indices(self, grad: Any, handle: Any, indices: Any) -> tf.Operation:
+        return self._resource_apply_dense(tf.math.unsorted_segment_sum(grad, indices, handle.shape[0]), handle)
+
+    def _finish(self, update_ops: Sequence[tf.Operation], name_scope: str) -> tf.Operation:
+        with tf.control_dependencies(update_ops):
+            last = self._end_update()
+        return tf.group(*update_ops, *last, name=name_scope)
 
 
 def all_copies(variable: Any) -> Any:
@@ -50,6 +75,20 @@ def wrap_weight_update(optimizer: Any, wrap: Callable[[WeightUpdate], WeightUpda
 def share_state(source: Any, target: Any) -> None:
     """Make two version 1 optimizers of one class use the same slots and counters."""
     target._slots, target._non_slot_dict = source._slots, source._non_slot_dict
+
+
+def replace_scalars(optimizer: Any, substitute: Callable[[str, Any], tf.Variable]) -> None:
+    """Make a version 1 optimizer take the state that is not per weight from `substitute(name, initial)`."""
+    create, optimizer._non_slot_dict = optimizer._create_non_slot_variable, {}
+
+    def creator(_: Any, **kwargs: Any) -> tf.Variable:
+        return substitute(kwargs["name"], kwargs["initial_value"])
+
+    def create_substitute(*args: Any, **kwargs: Any) -> tf.Variable:
+        with tf.variable_creator_scope(creator):
+            return create(*args, **kwargs)
+
+    optimizer._create_non_slot_variable = create_substitute
 
 
 def forget_variable_names() -> None:

@@ -1,76 +1,137 @@
 """What Keras knows of a variable and TensorFlow does not: that it is frozen, and, in Keras 3, its constraint.
 
-A variable does not refer to the Keras object that holds it, so the garbage collector is asked, once per variable.
+A variable does not refer to its owner, which is a Keras 2 layer or a Keras 3 variable, and an owner that was made
+inside a stage may be gone by the time of the update. So the owners' classes are watched: each new owner is noted,
+and leaves what it knew with its variables when it is freed. The garbage collector is asked only once per class,
+for the owners that are older than the watch. This imports no Keras.
 """
 
 from __future__ import annotations
 
+import functools
 import gc
 import sys
 import weakref
-from typing import Any, Callable, Iterable, Sequence
+from typing import Any, Callable, Iterable, NamedTuple, Sequence
 
 import tensorflow as tf
 
-from ipu_optim._compat.distribute import primary
-from ipu_optim._compat.variables import without_keras
+from ipu_optim._compat.variables import unwrap
 
-_owners: dict[int, list[weakref.ref[Any]]] = {}
-"""By a variable's id, the Keras 3 variables or the Keras 2 layers that hold it."""
+_LAYER_MODULES = [
+    f"{keras}.engine.base_layer" for keras in ("keras", "keras.src", "tf_keras.src", "tensorflow.python.keras")
+]
+_LIVING, _FREED = "_ipu_optim_owners", "_ipu_optim_freed_owners"
+"""Attributes of a variable: weak references to the owners that it was found to have, and notes from freed ones."""
+
+_watched: dict[type, bool] = {}
+"""For each class, whether `gc.freeze()` may have hidden some of its older instances."""
+_living: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+class _Note(NamedTuple):
+    trainable: bool
+    constraint: Callable[[tf.Tensor], tf.Tensor] | None
 
 
 def unfrozen(variables: Sequence[tf.Variable]) -> list[tf.Variable]:
     """Return those that Keras would train too. One that several layers share trains if any of them does."""
-    pairs = zip(variables, _owners_of(variables))
-    return [v for v, owners in pairs if v.trainable and (not owners or any(each.trainable for each in owners))]
+    pairs = zip(variables, _notes_on(variables))
+    return [v for v, notes in pairs if v.trainable and (not notes or any(note.trainable for note in notes))]
 
 
 def keras_constraints(variables: Sequence[tf.Variable]) -> list[Callable[[tf.Tensor], tf.Tensor] | None]:
     """Return for each variable the constraint that only its Keras 3 variable has, or None."""
-    kind = _keras_3_variable()
-    if kind is None:
-        return [None] * len(variables)
-    return [next((o.constraint for o in owners if isinstance(o, kind)), None) for owners in _owners_of(variables)]
+    return [next((note.constraint for note in notes if note.constraint), None) for notes in _notes_on(variables)]
+
+
+def of_unknown_owner(variables: Sequence[tf.Variable]) -> list[tf.Variable]:
+    """Return those whose owner, if they have one, `gc.freeze()` has hidden."""
+    orphans = [variable for variable, notes in zip(variables, _notes_on(variables)) if not notes]
+    if not (orphans and any(_watched.values())):
+        return []
+    unseen = [variable for variable in map(unwrap, orphans) if not hasattr(variable, "_ipu_optim_hidden")]
+    visible = set(map(id, gc.get_referrers(*{type(variable) for variable in unseen}))) if unseen else ()
+    for variable in unseen:
+        variable._ipu_optim_hidden = id(variable) not in visible
+    return [variable for variable in orphans if unwrap(variable)._ipu_optim_hidden]
 
 
 def note_owners(keras_3_variables: Iterable[Any]) -> None:
-    """Spare the search where the owners are at hand."""
+    """Take note of owners that are at hand, which might be hidden otherwise."""
     for owner in keras_3_variables:
-        _entry(primary(without_keras(owner)))[:] = [weakref.ref(owner)]
+        setattr(unwrap(owner), _LIVING, [weakref.ref(owner)])
 
 
-def _entry(variable: tf.Variable) -> list[weakref.ref[Any]]:
-    if id(variable) not in _owners:
-        weakref.finalize(variable, _owners.pop, id(variable))
-    return _owners.setdefault(id(variable), [])
+def watch_owners() -> None:
+    """Start to watch the classes of each Keras that has been imported."""
+    keras_3 = vars(sys.modules.get("keras", sys)).get("Variable")
+    layers = [getattr(sys.modules.get(name), "Layer", None) for name in _LAYER_MODULES]
+    unwatched: set[Any] = {keras_3, *layers} - {None, *_watched}
+    for cls in unwatched:
+        (_note_on_init if cls is keras_3 else _note_on_new)(cls)
+        cls.__del__ = _leave_notes
+        classes = [cls]
+        for each in classes:
+            classes += each.__subclasses__()
+        # Not gc.get_objects(): holding a tuple that another thread is still building makes that thread fail.
+        found = gc.get_referrers(*classes)
+        _living.update((id(each), each) for each in found if issubclass(type(each), cls))
+        _watched[cls] = not any(each is cls for each in found)  # A class refers to itself.
 
 
-def _owners_of(variables: Sequence[tf.Variable]) -> list[list[Any]]:
-    plain = [primary(without_keras(variable)) for variable in variables]
-    new = {id(variable): _entry(variable) for variable in plain if id(variable) not in _owners}
-    for owner, held in _holdings() if new else ():
-        new.get(id(primary(held)), []).append(weakref.ref(owner))
-    return [[owner for owner in (ref() for ref in _owners[id(v)]) if owner is not None] for v in plain]
+def _note_on_new(cls: Any) -> None:
+    """Keras reads the signature of a layer's `__init__`, so that is left alone."""
+    new = cls.__new__
+
+    def noting(subclass: type, *args: Any, **kwargs: Any) -> Any:
+        owner = new(subclass, *args, **kwargs)
+        _living[id(owner)] = owner
+        return owner
+
+    cls.__new__ = staticmethod(functools.wraps(new)(noting))
 
 
-def _holdings() -> Iterable[tuple[Any, Any]]:
-    """Yield each owner in the process with each variable that it holds. This imports no Keras."""
-    for variable in _instances(_keras_3_variable()):
-        yield variable, without_keras(variable)
-    for name in "keras.engine.base_layer", "keras.src.engine.base_layer", "tf_keras.src.engine.base_layer":
-        for layer in _instances(getattr(sys.modules.get(name), "Layer", None)):
-            yield from ((layer, without_keras(weight)) for weight in vars(layer).get("_trainable_weights", ()))
+def _note_on_init(cls: Any) -> None:
+    init = cls.__init__
+
+    @functools.wraps(init)
+    def noting(owner: Any, *args: Any, **kwargs: Any) -> None:
+        _living[id(owner)] = owner
+        init(owner, *args, **kwargs)
+
+    cls.__init__ = noting
 
 
-def _keras_3_variable() -> Any:
-    return getattr(sys.modules.get("keras"), "Variable", None)
+def _held_by(owner: Any) -> list[tf.Variable]:
+    members = vars(owner)
+    held = map(unwrap, members["_trainable_weights"] if "_trainable_weights" in members else [members.get("_value")])
+    return [variable for variable in held if isinstance(variable, tf.Variable)]
 
 
-def _instances(base: type | None) -> list[Any]:
-    if base is None:
-        return []
-    classes = [base]
-    for each in classes:
-        classes += each.__subclasses__()
-    # Not gc.get_objects(): holding a tuple that another thread is still building makes that thread fail.
-    return [each for each in gc.get_referrers(*classes) if issubclass(type(each), base)]
+def _note_of(owner: Any) -> _Note:
+    members = vars(owner)
+    return _Note(
+        bool(members.get("_trainable", True)), None if "_trainable_weights" in members else members.get("_constraint")
+    )
+
+
+def _leave_notes(owner: Any, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+    for variable in () if finalizing() else _held_by(owner):
+        vars(variable).setdefault(_FREED, {})[_note_of(owner).trainable] = _note_of(owner)
+
+
+def _notes_on(variables: Sequence[tf.Variable]) -> list[list[_Note]]:
+    """Return what each variable's owners say of it now, or, once none is left, what they last said."""
+    watch_owners()
+    plain = [vars(unwrap(variable)) for variable in variables]
+    new = {id(members): members.setdefault(_LIVING, []) for members in plain if _LIVING not in members}
+    for owner in [reference() for reference in _living.valuerefs()] if new else ():
+        for variable in () if owner is None else _held_by(owner):
+            new.get(id(vars(variable)), []).append(weakref.ref(owner))
+    owners = [[reference() for reference in members[_LIVING]] for members in plain]
+    living = [[_note_of(owner) for owner in each if owner is not None] for each in owners]
+    return [notes or list(members.get(_FREED, {}).values()) for notes, members in zip(living, plain)]
+
+
+watch_owners()

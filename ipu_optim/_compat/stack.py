@@ -5,13 +5,55 @@ from __future__ import annotations
 import re
 import sys
 from types import FrameType
-from typing import Iterator
+from typing import Any, Iterator
+
+import tensorflow as tf
 
 
-def callers(module: str) -> Iterator[FrameType]:
-    """Yield the running frames of the modules whose names match this regular expression, innermost first."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if re.fullmatch(module, frame.f_globals.get("__name__") or ""):
-            yield frame
-        frame = frame.f_back
+class Callers:
+    """The frames that were running when this was made. Do not keep it: frames hold everything that they refer to."""
+
+    def __init__(self) -> None:
+        self._frames: list[tuple[str, FrameType]] = []
+        frame = sys._getframe().f_back
+        while frame is not None:
+            self._frames.append((frame.f_globals.get("__name__") or "", frame))
+            frame = frame.f_back
+        del self._frames[0]  # The caller's frame will hold this object, which would make a cycle.
+
+    def scale_the_loss(self) -> bool:
+        """Whether one of TensorFlow's or Keras's loss-scaling wrappers is among them.
+
+        The mixed-precision graph rewrite and `model.compile` put one around an optimizer without telling it.
+        """
+        return any(self._in(r"(tensorflow|keras|tf_keras)\..*\.loss_scale_optimizer"))
+
+    def synchronous_replicas(self) -> int | None:
+        """Return how many gradients a `SyncReplicasOptimizer` averages, if one is among them."""
+        for frame in self._in(r"tensorflow\..*\.sync_replicas_optimizer"):
+            return int(frame.f_locals["self"]._replicas_to_aggregate)
+        return None
+
+    def sdk_accumulation(self, sdk: str) -> tuple[Any, str | None, bool]:
+        """Return how the SDK was asked to accumulate: any constant count, the method, and whether to shard state."""
+        for frame in self._in(rf"{re.escape(sdk)}\b.*"):
+            wrapper = getattr(frame.f_locals.get("self"), "__dict__", {})
+            if frame.f_code.co_name == "pipeline":
+                values, count, prefix = frame.f_locals, "gradient_accumulation_count", ""
+            elif "_reduction_method" in wrapper:
+                values, count, prefix = wrapper, "_num_mini_batches", "_"
+            else:
+                continue
+            method = getattr(values.get(f"{prefix}reduction_method"), "name", None)
+            sharding = values.get(f"{prefix}replicated_optimizer_state_sharding", False)
+            return tf.get_static_value(values.get(count)), method, sharding is not False
+        return None, None, False
+
+    def locals_of(self, module: str, function: str) -> dict[str, Any] | None:
+        """Return the variables of the innermost call of a function, in a module whose name ends as given."""
+        frames = self._in(f".*{re.escape(module)}")
+        return next((frame.f_locals for frame in frames if frame.f_code.co_name == function), None)
+
+    def _in(self, module: str) -> Iterator[FrameType]:
+        pattern = re.compile(module)
+        return (frame for name, frame in self._frames if pattern.fullmatch(name))

@@ -12,11 +12,6 @@ from tensorflow.python.ops import resource_variable_ops
 from ipu_optim._compat.distribute import primary
 from ipu_optim._compat.graphs import is_eager_tensor
 
-try:
-    from tensorflow.python.trackable.base import Trackable as Trackable
-except ImportError:
-    from tensorflow.python.training.tracking.base import Trackable as Trackable
-
 
 def without_keras(value: Any) -> Any:
     """Return the `tf.Variable` inside a Keras variable, and anything else as it is."""
@@ -112,3 +107,12 @@ def unwrap(value: Any) -> Any:
 
 def is_variable(value: Any) -> bool:
     return isinstance(unwrap(value), tf.Variable)
+
+
+def alias(variable: tf.Variable, name: str | None = None, cls: type | None = None) -> tf.Variable:
+    """Return a second object for the same storage, under another name or of another class."""
+    other: Any = object.__new__(cls or type(variable))
+    vars(other).update({key: value for key, value in vars(variable).items() if not key.startswith("_self_")})
+    if name:
+        other._handle_name = f"{name}:0"
+    return other

@@ -3,92 +3,93 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any, Callable, Iterable
+from typing import Any, Iterable
 
 import tensorflow as tf
 
-from ipu_optim._compat import unannotated, unfrozen
+from ipu_optim import _compat
+from ipu_optim.adapters.door import look_around
 from ipu_optim.errors import ConfigWarning
-from ipu_optim.replicas import parameter_servers
-from ipu_optim.step import gradients as intake
-from ipu_optim.step import variables
-from ipu_optim.step.step import Step, Supplied
-from ipu_optim.step.store import Store
-from ipu_optim.target import as_gradient, enclosing_accumulation
+from ipu_optim.step import applying, gradients, variables
+from ipu_optim.step.state import OptimizerState
+from ipu_optim.step.step import Supplied
+from ipu_optim.step.surroundings import Surroundings
 
 
 class StepOptimizer(tf.compat.v1.train.Optimizer):
     """`compute_gradients` returns scaled gradients, and `apply_gradients` expects them."""
 
-    def __init__(self, store: Store, step: Callable[[], Step], supplied: Supplied, in_pipeline: bool) -> None:
+    def __init__(self, state: OptimizerState, supplied: Supplied, in_pipeline: bool) -> None:
         super().__init__(use_locking=False, name="ipu_optim")
-        self._store, self._step, self._supplied, self._in_pipeline = store, step, supplied, in_pipeline
-        self._track_trackable(store, "step")
+        self._state, self._supplied, self._in_pipeline = state, supplied, in_pipeline
+        self._options = state.spec.options
+        _compat.track(self, "step", state.owner)
 
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
         """Return what to differentiate, for programs that take gradients with a tape of their own."""
-        step = self._step()
-        if (
-            tf.TensorShape(getattr(loss, "shape", ())).num_elements() not in (1, None)
-            and step.options.reduction != "sum"
-        ):
-            message = f"A loss of shape {loss.shape} is summed, so the update grows with the batch. Take its mean."
-            warnings.warn(message, ConfigWarning, stacklevel=2)
-        return step.scale_loss(loss, self._supplied.get("weight"), intake.scales_loss(step))
+        return self._scaled(loss, look_around(self._options))
 
     def compute_gradients(self, loss: Any, var_list: Any = None, *args: Any, **kwargs: Any) -> list[Any]:
-        step = self._step()
-        var_list = step.options.var_list if var_list is None else var_list
+        around = look_around(self._options)
+        var_list = self._options.var_list if var_list is None else var_list
         if callable(loss):
             with tf.GradientTape() as tape:
-                scaled = self.scale_loss(loss())
-            weights = _some(variables.select(var_list, lambda: unfrozen(tape.watched_variables())))
+                scaled = self._scaled(loss(), around)
+            weights = _some(variables.select(var_list, lambda: variables.unfrozen(tape.watched_variables())))
             pairs = list(zip(tape.gradient(scaled, weights, kwargs.get("grad_loss")), weights))
         else:
             weights = _some(variables.select(var_list, variables.trainable))
             if self._in_pipeline:  # No weight changes meanwhile, and a gate keeps unused gradients alive.
                 kwargs.setdefault("gate_gradients", self.GATE_NONE)
-            pairs = super().compute_gradients(self.scale_loss(loss), weights, *args, **kwargs)
-        if step.options.weighted:
-            pairs.append(self._weight_pair(step))
-        if parameter_servers.synchronous_replicas():
+            pairs = super().compute_gradients(self._scaled(loss, around), weights, *args, **kwargs)
+        if self._options.weighted:
+            pairs.append(self._weight_pair(around))
+        if around.synchronous_replicas:
             if self._in_pipeline or tf.inside_function():
                 raise ValueError(
                     "SyncReplicasOptimizer hands out one token per Session.run, so it cannot work inside a "
                     "pipeline or a loop. Use it on optimizer().minimize in a plain graph, or ipu_optim.connect()."
                 )
             # Its accumulators add in the gradient's dtype, and average a sparse row over those who sent it.
-            pairs = [(g if g is None else intake.densified(g, weight), weight) for g, weight in pairs]
+            pairs = [(g if g is None else gradients.densified(g, weight), weight) for g, weight in pairs]
         return pairs
 
-    @unannotated
+    @_compat.unannotated
     def apply_gradients(
         self, grads_and_vars: Iterable[Any], global_step: Any = None, name: str | None = None
     ) -> tf.Operation:
         with tf.compat.v1.name_scope(name, self.get_name()):
-            step = self._step()
-            summed = self._in_pipeline or enclosing_accumulation() or parameter_servers.synchronous_replicas()
-            if step.options.weighted and not summed:  # A tape has no such pair, and a wrapper may have unscaled it.
-                others = [pair for pair in grads_and_vars if pair[1] is not step.weight_total]
-                grads_and_vars = [*others, self._weight_pair(step)]
+            step, around = self._state.step(), look_around(self._options, in_pipeline=self._in_pipeline)
+            summed = around.accumulation or around.synchronous_replicas
+            if self._options.weighted and not summed:  # A tape has no such pair, and a wrapper may have unscaled it.
+                others = [pair for pair in grads_and_vars if pair[1] is not step.carrier]
+                grads_and_vars = [*others, self._weight_pair(around)]
             if step.changes_loss and not step.has_seen_loss:
                 raise ValueError(
                     "These gradients are of the plain loss, but the step expects them scaled or weighted. Use "
                     "minimize or compute_gradients, or differentiate optimizer.scale_loss(loss)."
                 )
-            return intake.apply_gradients(step, grads_and_vars, self._supplied, global_step, self._in_pipeline)
+            return applying.apply_gradients(self._state, grads_and_vars, self._supplied, global_step, around)
 
-    def _weight_pair(self, step: Step) -> tuple[tf.Tensor, tf.Variable]:
-        return as_gradient(tf.reshape(tf.cast(self._supplied["weight"], tf.float32), [])), step.weight_total
+    def _scaled(self, loss: tf.Tensor, around: Surroundings) -> tf.Tensor:
+        is_scalar = tf.TensorShape(getattr(loss, "shape", ())).num_elements() in (1, None)
+        if not is_scalar and self._options.reduction != "sum":
+            message = f"A loss of shape {loss.shape} is summed, so the update grows with the batch. Take its mean."
+            warnings.warn(message, ConfigWarning, stacklevel=3)
+        return self._state.step().scale_loss(loss, self._supplied.get("weight"), wrapper_scales=around.wrapper_scales)
+
+    def _weight_pair(self, around: Surroundings) -> tuple[tf.Tensor, tf.Variable]:
+        weight = tf.reshape(tf.cast(self._supplied["weight"], tf.float32), [])
+        return around.target.as_gradient(weight), self._state.step().carrier
 
     def get_slot_names(self) -> list[str]:
-        return []  # The store has them, and a checkpoint must meet each only once.
+        return []  # The function has them, and a checkpoint must meet each only once.
 
     def get_slot(self, var: Any, name: str) -> tf.Variable | None:
-        return self._store.get_slot(var, name)
+        return self._state.slot(var, name)
 
     def variables(self) -> list[tf.Variable]:
-        return self._store.variables()
+        return self._state.variables()
 
 
 def _some(weights: list[tf.Variable]) -> list[tf.Variable]:

@@ -10,7 +10,7 @@ import tensorflow as tf
 from ipu_optim import registry, schema
 from ipu_optim.config.loading import Loaded
 from ipu_optim.config.section import Origin
-from ipu_optim.factory import OptimizerFunction
+from ipu_optim.factory import OptimizerFunction, spec_of
 from ipu_optim.spec.loss_scale import DynamicLossScale
 from ipu_optim.spec.options import Options
 from ipu_optim.spec.schedules import Schedule
@@ -28,8 +28,8 @@ class Row(NamedTuple):
 
 def rows(loaded: Loaded) -> Iterator[Row]:
     """Yield every option with its value, those of schedules and the like under dotted keys."""
-    algorithm, options = loaded.function._algorithm, loaded.function._options
-    own = {"optimizer": algorithm.name, **algorithm.values}
+    spec = spec_of(loaded.function)
+    own, options = {"optimizer": spec.algorithm.name, **spec.own_values}, spec.options
     for name, value in {**own, **vars(options)}.items():
         origins, stated = loaded.origins.get((name,), ()), (name,) in loaded.origins
         if isinstance(value, DynamicLossScale):
@@ -54,7 +54,7 @@ def _fields(loaded: Loaded, name: str, record: Any) -> Iterator[Row]:
 
 def order_of_step(function: OptimizerFunction) -> list[tuple[str, str]]:
     """Return the parts of the step that these options turn on, each as a verb and its object."""
-    options, algorithm = function._options, function._algorithm
+    options, algorithm = spec_of(function).options, spec_of(function).algorithm
     dynamic, average = options.dynamic_scale, options.moving_average
     scale = f"a dynamic scale, {dynamic.initial:g} at first" if dynamic else f"{options.loss_scale:g}"
     scaled = bool(dynamic) or options.loss_scale != 1
@@ -91,10 +91,10 @@ def _counted(count: int, noun: str, plural: str) -> str:
 
 def state_bytes(function: OptimizerFunction, dtype: str) -> dict[str, float]:
     """Return each slot's bytes per parameter, measured by building the update for one matrix of this dtype."""
-    algorithm, config = function._algorithm, function.to_config()
+    spec, config = spec_of(function), function.to_config()
     relevant = ("state_dtype", "master_weights", "moving_average", "weight_decay")
     kept = {key: config[key] for key in relevant if key in config}
-    probe = registry.get(algorithm.name)(1.0, **algorithm.values, **kept)
+    probe = registry.get(spec.algorithm.name)(1.0, **spec.own_values, **kept)
     size = 32
     with tf.Graph().as_default():
         weight = tf.Variable(tf.zeros([size, size], dtype), name="weight")
@@ -125,7 +125,7 @@ class Curve(NamedTuple):
 
 def curve(function: OptimizerFunction) -> Curve | None:
     """Return None if the last stage supplies the rate."""
-    options = function._options
+    options = spec_of(function).options
     if options.learning_rate is None:
         return None
     first, ramp = options.first_step, int(options.ramp.steps) if options.ramp else 0

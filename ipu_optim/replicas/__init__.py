@@ -11,7 +11,7 @@ from ipu_optim.errors import IpuWarning
 from ipu_optim.replicas import collectives, parameter_servers, strategy, workers
 from ipu_optim.replicas.device import DeviceReplicas
 from ipu_optim.replicas.processes import ProcessReplicas
-from ipu_optim.target import building_for_sdk
+from ipu_optim.targets import Target
 
 
 class Replicas(Protocol):
@@ -22,11 +22,16 @@ class Replicas(Protocol):
         """Return the total number of replicas, as a float32 scalar."""
 
 
-def current(weights: Sequence[tf.Variable], applied_steps: tf.Variable) -> Replicas:
-    """Choose how the update that is being built averages, from where it is built."""
-    if building_for_sdk():  # Under PopDist too, where the device's replicas span all processes.
-        return DeviceReplicas()
-    synchronous, mirrored, joined = parameter_servers.synchronous_replicas(), strategy.current(), workers.connected()
+def current(
+    target: Target, synchronous: int | None, weights: Sequence[tf.Variable], applied_steps: tf.Variable
+) -> Replicas:
+    """Choose how the update that is being built averages, from where it is built.
+
+    `synchronous` is the number of gradients that a `SyncReplicasOptimizer` around it has averaged.
+    """
+    if target.is_ipu:  # Under PopDist too, where the device's replicas span all processes.
+        return DeviceReplicas(target)
+    mirrored, joined = strategy.current(), workers.connected()
     if synchronous or parameter_servers.hold(weights):
         return parameter_servers.ServerReplicas(synchronous or 1)
     if mirrored:
@@ -34,12 +39,12 @@ def current(weights: Sequence[tf.Variable], applied_steps: tf.Variable) -> Repli
             raise ValueError("Both a strategy and connect() or Horovod would average the gradients. Use one of them.")
         return strategy.StrategyReplicas(mirrored)
     if joined:
-        return ProcessReplicas(joined._sum, joined.count, weights, applied_steps)
+        return ProcessReplicas(DeviceReplicas(target), workers.summing(joined), joined.count, weights, applied_steps)
     cluster = collectives.described_cluster()
     if cluster and len(cluster.members) > 1:
         message = "TF_CONFIG names several workers, but this one trains alone. Call ipu_optim.connect() first."
         warnings.warn(message, IpuWarning, stacklevel=2)
-    return DeviceReplicas()
+    return DeviceReplicas(target)
 
 
 def checked_count(replicas: Replicas, stated: int | None) -> tf.Tensor:

@@ -6,21 +6,20 @@ from typing import Sequence
 
 import tensorflow as tf
 
-from ipu_optim import _compat
-from ipu_optim.backend import api
-from ipu_optim.target import on_host
+from ipu_optim.targets import Target
 
 
 class DeviceReplicas:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+
     def mean(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        if on_host():
-            return list(tensors)
-        means = []
-        for tensor in tensors:  # One op each: they lie on different IPUs, and the compiler combines them.
-            with _compat.colocated(tensor):
-                means.append(api().cross_replica_ops.cross_replica_mean(tensor))
-        return means
+        """One op each, since they lie on different IPUs.
+
+        The compiler combines them only up to `IPUConfig.optimizations.maximum_cross_replica_sum_buffer_size`,
+        which is 0 by default.
+        """
+        return [self._target.replica_mean(tensor) for tensor in tensors]
 
     def count(self) -> tf.Tensor:
-        one = tf.constant(1.0)
-        return one if on_host() else api().cross_replica_ops.cross_replica_sum(one)
+        return self._target.replica_count()

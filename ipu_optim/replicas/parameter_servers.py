@@ -6,18 +6,6 @@ from typing import Sequence
 
 import tensorflow as tf
 
-from ipu_optim import _compat
-
-
-def synchronous_replicas() -> int | None:
-    """Return how many gradients a `SyncReplicasOptimizer` averages, if one is the caller.
-
-    It tells the optimizer that it wraps nothing, so the call stack is the only place where it shows.
-    """
-    for frame in _compat.callers(r"tensorflow\..*\.sync_replicas_optimizer"):
-        return _compat.replicas_to_aggregate(frame.f_locals["self"])
-    return None
-
 
 def hold(weights: Sequence[tf.Variable]) -> bool:
     return any(tf.DeviceSpec.from_string(weight.device or "").job == "ps" for weight in weights)

@@ -24,12 +24,13 @@ class ProcessReplicas:
 
     def __init__(
         self,
+        local: DeviceReplicas,
         total: Callable[[tf.Tensor], tf.Tensor],
         processes: int,
         weights: Sequence[tf.Variable],
         applied_steps: tf.Variable,
     ) -> None:
-        self._total, self._processes, self._local = total, processes, DeviceReplicas()
+        self._total, self._processes, self._local = total, processes, local
         self._weights, self._applied_steps = weights, applied_steps
 
     def mean(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:

@@ -7,7 +7,7 @@ from typing import Any, Callable, Sequence
 import tensorflow as tf
 
 from ipu_optim.replicas.processes import packed_mean
-from ipu_optim.target import strategy_device
+from ipu_optim.targets import strategy_device
 
 _v1 = tf.compat.v1.distribute
 _MIRRORED = (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from typing import Any, Iterable, Protocol
+from typing import Any, Callable, Iterable, Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -117,10 +117,6 @@ class Workers:
                 f"for {self._timeout:g} s. Restart them all, with a longer timeout if it was only slow."
             ) from error
 
-    def _sum(self, tensor: tf.Tensor) -> tf.Tensor:
-        """Add a sum to the program that is being built."""
-        return self._engine.sum(tensor, next(self._keys))
-
     def _sum_on_host(self, array: np.ndarray) -> np.ndarray:
         if self.count == 1:
             return array
@@ -162,6 +158,11 @@ def connect(timeout: float = _TIMEOUT) -> Workers:
     workers.mean(0)  # Wait until all have started.
     _connected = workers
     return workers
+
+
+def summing(workers: Workers) -> Callable[[tf.Tensor], tf.Tensor]:
+    """Return a function that adds a sum over the workers to the program that is being built."""
+    return lambda tensor: workers._engine.sum(tensor, next(workers._keys))
 
 
 def connected() -> Workers | None:

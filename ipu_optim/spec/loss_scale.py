@@ -9,13 +9,11 @@ import msgspec
 import tensorflow as tf
 from typing_extensions import Annotated
 
-from ipu_optim import _compat, schema
+from ipu_optim import schema
 from ipu_optim.errors import ConfigError
 from ipu_optim.schema import Count, option
 
 Scale = Annotated[float, msgspec.Meta(ge=2.0**-40, le=2.0**40)]
-
-_WRAPPERS = r"(tensorflow|keras|tf_keras)\..*\.loss_scale_optimizer"
 
 
 @dataclass(frozen=True)
@@ -52,12 +50,3 @@ def parse_loss_scale(key: str, value: Any) -> float | DynamicLossScale:
     except ConfigError:
         pass
     schema.refuse(key, value, "give a positive number (2**-40 to 2**40), 'dynamic', or a dynamic scale's options.")
-
-
-def wrapped_by_another_scaler() -> bool:
-    """Whether the caller is one of TensorFlow's or Keras's loss-scaling wrappers.
-
-    The mixed-precision graph rewrite and `model.compile` put one around an optimizer without telling it,
-    so the call stack is the only place where it shows.
-    """
-    return any(_compat.callers(_WRAPPERS))

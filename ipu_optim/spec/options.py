@@ -53,11 +53,11 @@ def _outputs(key: str, value: Any) -> tuple[Any, ...]:
 
 def _state_dtype(key: str, value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {str(slot): _dtype(f"{key}.{slot}", dtype) for slot, dtype in value.items()}
-    return _dtype(key, value)
+        return {str(slot): parse_dtype(f"{key}.{slot}", dtype) for slot, dtype in value.items()}
+    return parse_dtype(key, value)
 
 
-def _dtype(key: str, value: Any) -> str:
+def parse_dtype(key: str, value: Any) -> str:
     return schema.convert(key, value.name if isinstance(value, tf.DType) else value, StateDType)
 
 
@@ -83,9 +83,10 @@ class Options(schema.Settings):
         None,
         "A number, a variable, a function of the step, or a schedule. Left out if the last stage supplies it.",
         parser=_learning_rate,
+        accepts="float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None",
     )
     warmup_steps: Steps = option(0, "A linear ramp from 0, after which the schedule starts at its step 0.")
-    warmup: Any = option(None, "The options of any other ramp.")
+    warmup: Any = option(None, "The options of any other ramp.", accepts="Mapping[str, Any] | None")
     first_step: Steps = option(0, "The step at which the first update reads the schedule.")
     total_steps: Optional[Count] = option(None, "The run's length, where a schedule without decay_steps ends.")
     num_examples: Optional[Count] = option(None, "Examples per epoch, for lengths in epochs.")
@@ -94,8 +95,14 @@ class Options(schema.Settings):
         ("loss",),
         "What the last stage returns, by position: loss, learning_rate, global_step, weight, or None to ignore.",
         parser=_outputs,
+        accepts="_Output | Sequence[_Output | None]",
     )
-    loss_scale: Any = option(1.0, "A number, dynamic, or a dynamic scale's options.", parser=parse_loss_scale)
+    loss_scale: Any = option(
+        1.0,
+        "A number, dynamic, or a dynamic scale's options.",
+        parser=parse_loss_scale,
+        accepts="float | Literal['dynamic'] | Mapping[str, Any]",
+    )
     skip_nonfinite: Optional[bool] = option(
         None, "Skip an update whose gradients are not finite. On with a dynamic scale, else off."
     )
@@ -115,18 +122,27 @@ class Options(schema.Settings):
     exclude_from_weight_decay: Patterns = option((), "Regular expressions, searched in variable names.")
     master_weights: bool = option(False, "Keep a float32 copy of 16-bit weights, so that small updates add up.")
     state_dtype: Any = option(
-        "float32", "How the optimizer's state is stored: a dtype, or one per slot name.", parser=_state_dtype
+        "float32",
+        "How the optimizer's state is stored: a dtype, or one per slot name.",
+        parser=_state_dtype,
+        accepts="_DType | Mapping[str, _DType]",
     )
     outline_updates: bool = option(False, "On an IPU, share the update's code among weights of one shape.")
     moving_average: Any = option(
-        None, "The decay of a moving average of the weights, or its options.", parser=parse_moving_average
+        None,
+        "The decay of a moving average of the weights, or its options.",
+        parser=parse_moving_average,
+        accepts="float | Mapping[str, Any] | None",
     )
     var_list: Any = option(
         None,
         "What trains: variables, regular expressions on names, or a function that returns variables.",
         parser=_var_list,
+        accepts="_Weights | Callable[[], _Weights] | None",
     )
-    global_step: Any = option(None, "A variable to advance with each applied update.", parser=_global_step)
+    global_step: Any = option(
+        None, "A variable to advance with each applied update.", parser=_global_step, accepts="tf.Variable | None"
+    )
 
     @classmethod
     def resolve(cls, values: Mapping[str, Any]) -> Options:

@@ -1,17 +1,12 @@
-"""Who sums the micro-batches: a pipeline or accumulation wrapper around the step, or else the step itself."""
+"""Agreeing with a pipeline or an accumulation wrapper that has added the micro-batches up."""
 
 from __future__ import annotations
-
-from typing import Callable, Sequence
 
 import tensorflow as tf
 
 from ipu_optim import schema
 from ipu_optim.spec.options import Options
-from ipu_optim.step.store import Store
-from ipu_optim.target import Accumulation, assume_equal_across_replicas
-
-SLOT = "micro_batch_sum"
+from ipu_optim.targets import Accumulation
 
 
 def check_agreement(options: Options, outside: Accumulation) -> list[tf.Operation]:
@@ -30,35 +25,3 @@ def check_agreement(options: Options, outside: Accumulation) -> list[tf.Operatio
         problem = f"the pipeline accumulates {outside.count} micro-batches. {fix}"
         schema.refuse("gradient_accumulation_count", count, problem)
     return []
-
-
-def state(store: Store, weights: Sequence[tf.Variable]) -> tuple[tf.Variable, list[tf.Variable]]:
-    """Return the count of micro-batches since the last update, and their sums."""
-    return store._scalar("micro_batches", dtype=tf.int32), [store._slot(weight, SLOT) for weight in weights]
-
-
-def accumulate(
-    store: Store,
-    count: int,
-    gradients: Sequence[tf.Tensor],
-    weights: Sequence[tf.Variable],
-    apply: Callable[[Sequence[tf.Tensor]], tf.Operation],
-) -> tf.Operation:
-    """Add one micro-batch to the sums, and at every `count`-th call hand them to `apply`."""
-    seen, sums = state(store, weights)
-    totals = [total + gradient for total, gradient in zip(sums, gradients)]
-    position = (seen + 1) % count
-
-    def finish(done: Sequence[tf.Operation], values: Sequence[tf.Tensor]) -> tf.Tensor:
-        with tf.control_dependencies(done):
-            stored = [total.assign(value) for total, value in zip([seen, *sums], [position, *values])]
-        with tf.control_dependencies([tf.group(stored)]):
-            return tf.identity(True)
-
-    return tf.group(
-        tf.cond(
-            assume_equal_across_replicas(tf.equal(position, 0)),
-            lambda: finish([apply(totals)], [tf.zeros_like(total) for total in totals]),
-            lambda: finish([], totals),
-        )
-    )

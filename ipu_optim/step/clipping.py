@@ -8,17 +8,17 @@ import tensorflow as tf
 
 from ipu_optim import _compat
 from ipu_optim.spec.options import Options
-from ipu_optim.target import building_for_sdk
 
 
-def norm(*tensors: tf.Tensor) -> tf.Tensor:
+def norm(*tensors: tf.Tensor, branch: bool = False) -> tf.Tensor:
     """Return the norm of all elements together, even where their squares leave float32's range.
 
-    A first pass tells whether they do, and a second then measures in another unit.
+    A first pass tells whether they do, and a second then measures in another unit. With `branch`, the second
+    runs only if it is needed, which pays on a CPU for many tensors.
     """
     rough = _norm_in_unit(tensors, None)
     unit = tf.where(rough < 2.0**-40, 2.0**80, tf.where(rough > 2.0**60, 2.0**-80, 1.0))
-    if len(tensors) == 1 or building_for_sdk():  # A branch would cost more than the pass that it saves.
+    if len(tensors) == 1 or not branch:
         return _norm_in_unit(tensors, unit)
     return _compat.cond_as_one_op(tf.equal(unit, 1.0), lambda: rough, lambda: _norm_in_unit(tensors, unit))
 
@@ -37,10 +37,10 @@ def shrinkage(size: tf.Tensor, limit: float) -> tf.Tensor:
     return limit / tf.maximum(size, limit)
 
 
-def scale_and_clip(gradient: tf.Tensor, factor: tf.Tensor, options: Options) -> tf.Tensor:
-    """Multiply by `factor`, unless the options make it 1. Then apply the limits that concern one tensor."""
+def scale_and_clip(gradient: tf.Tensor, factor: tf.Tensor | None, options: Options) -> tf.Tensor:
+    """Multiply by `factor`, if there is one. Then apply the limits that concern one tensor."""
     with _compat.colocated(gradient):
-        if options.loss_scale != 1 or options.divisor != 1 or options.weighted or options.clip_norm:
+        if factor is not None:
             gradient = gradient * factor
         if options.clip_tensor_norm:
             gradient = gradient * shrinkage(norm(gradient), options.clip_tensor_norm)

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from ipu_optim.spec.options import Options
 from ipu_optim.step.store import Store
-from ipu_optim.target import report
+from ipu_optim.targets import Target
 
 
 class Counters:
@@ -16,7 +16,7 @@ class Counters:
 
     def __init__(self, options: Options, store: Store) -> None:
         def scalar(name: str, value: float = 0, dtype: tf.DType = tf.int32) -> tf.Variable:
-            return store._scalar(name, value, dtype)
+            return store.scalar(name, value, dtype)
 
         self._options = options
         dynamic = options.dynamic_scale
@@ -37,7 +37,12 @@ class Counters:
         return self.metrics["loss_scale"].read_value() if self._options.dynamic_scale else self._options.loss_scale
 
     def count(
-        self, applied: tf.Tensor | None, rate: tf.Tensor, norm: tf.Tensor | None, steps: Sequence[tf.Variable]
+        self,
+        applied: tf.Tensor | None,
+        rate: tf.Tensor,
+        norm: tf.Tensor | None,
+        steps: Sequence[tf.Variable],
+        target: Target,
     ) -> list[tf.Operation]:
         """Record an update. `applied` is None where updates cannot be skipped."""
         metrics = self.metrics
@@ -54,7 +59,7 @@ class Counters:
             done += [
                 metrics["skipped_steps"].assign_add(1 - one),
                 metrics["consecutive_skipped_steps"].assign(run),
-                report(stalled, _STALLED, run),
+                target.report(stalled, _STALLED, run),
             ]
         return done
 

@@ -15,16 +15,16 @@ import tensorflow as tf
 
 from ipu_optim import _compat
 from ipu_optim.step.rule import UpdateRule
-from ipu_optim.target import building_for_sdk
+from ipu_optim.targets import Target
 
 _LARGE = 2**20
 
 Preparation = Callable[[tf.Tensor, tf.Variable], tf.Tensor]
 
 
-def is_possible() -> bool:
+def is_possible(target: Target) -> bool:
     """Builds of TensorFlow for other systems may lack XLA."""
-    return sys.platform == "linux" and not building_for_sdk() and not tf.config.list_physical_devices("GPU")
+    return sys.platform == "linux" and not target.is_ipu and not tf.config.list_physical_devices("GPU")
 
 
 def deferred(rule: tf.compat.v1.train.Optimizer, prepare: Preparation) -> Preparation:

@@ -6,8 +6,9 @@ from typing import Any, Callable, Collection, Mapping, NamedTuple, Sequence
 
 import tensorflow as tf
 
+from ipu_optim import _compat
+from ipu_optim.spec.slots import Slot
 from ipu_optim.step import variables
-from ipu_optim.target import outlined
 
 Scalars = Mapping[str, tf.Tensor]
 
@@ -25,7 +26,7 @@ class Parameter(NamedTuple):
         return variables.matches(self.name, patterns)
 
 
-class UpdateRule(tf.compat.v1.train.Optimizer):
+class UpdateRule(_compat.DenseOptimizer):
     """A version 1 optimizer, given as a pure function on float32 tensors.
 
     Unlike a stock optimizer it needs no float32 copy of 16-bit weights, and can store 16-bit state.
@@ -34,19 +35,22 @@ class UpdateRule(tf.compat.v1.train.Optimizer):
         name: The last part of its state's variable names.
         update: Takes a weight (with `name`, `value`, `gradient`, `scalars` and `matches(patterns)`) and its
             slots. Returns a tuple of the new value and the new slots.
-        slots: The state of each weight: names and initial values.
+        slots: The state of each weight, by name: a `Slot`, or the initial value of one with the weight's shape.
         squares: The slots that hold squared gradients. float16 stores their roots, which do not underflow.
         scalars: State that all weights share: for each name an initial value, and a function from all
-            the current values to the next one.
+            the current values to the next one. A weight that joins a running optimizer gets a fresh set.
         kernel: Optionally, a fused op for `update`, used where everything is float32. It takes the
             gradient, the scalars, and the handles of the weight and of its slots.
     """
+
+    _dtypes: Mapping[str, tf.DType]
+    _outline: Callable[[Any], Any] | None
 
     def __init__(
         self,
         name: str,
         update: Callable[..., Sequence[tf.Tensor]],
-        slots: Mapping[str, float] | None = None,
+        slots: Mapping[str, float | Slot] | None = None,
         *,
         squares: Collection[str] = (),
         scalars: Mapping[str, tuple[float, Callable[[Scalars], tf.Tensor]]] | None = None,
@@ -54,64 +58,70 @@ class UpdateRule(tf.compat.v1.train.Optimizer):
     ) -> None:
         super().__init__(use_locking=False, name=name)
         self._update, self._kernel, self._squares = update, kernel, squares
-        self._initial_slots, self._scalar_rules = dict(slots or {}), dict(scalars or {})
-        # The step sets these two from its options.
-        self._dtypes = dict.fromkeys(self._initial_slots, tf.float32)
-        self._outline = False
+        self._declared = {key: s if isinstance(s, Slot) else Slot(s) for key, s in (slots or {}).items()}
+        self._scalar_rules = dict(scalars or {})
+        set_up(self, {key: slot.dtype or "float32" for key, slot in self._declared.items()}, outline=None)
 
     def _stores_root(self, slot: str) -> bool:
         return slot in self._squares and self._dtypes[slot] == tf.float16
 
-    def _create_slots(self, var_list: Sequence[tf.Variable]) -> None:
-        self._scalar_variables = {
-            name: self._create_non_slot_variable(initial, name, colocate_with=var_list[0])
-            for name, (initial, _) in self._scalar_rules.items()
-        }
-        for weight in var_list:
-            for slot, initial in self._initial_slots.items():
-                value = initial**0.5 if self._stores_root(slot) else initial
-                self._get_or_make_slot_with_initializer(
-                    weight, _filled_with(value), weight.shape, self._dtypes[slot], slot, self.get_name()
-                )
+    def _create_state(self, weights: Sequence[tf.Variable]) -> None:
+        rules = self._scalar_rules.items()
+        self._scalar_variables = {name: self._make_scalar(name, initial, weights[0]) for name, (initial, _) in rules}
+        for weight in weights:
+            for name, slot in self._declared.items():
+                shape = slot.shape_for(weight.shape.as_list())
+                if shape is not None:
+                    initial = slot.initial**0.5 if self._stores_root(name) else slot.initial
+                    self._make_slot(weight, name, initial, shape, self._dtypes[name])
 
-    def _prepare(self) -> None:
+    def _begin_update(self) -> None:
         self._scalars = {name: variable.read_value() for name, variable in self._scalar_variables.items()}
 
-    def _resource_apply_dense(self, grad: tf.Tensor, handle: tf.Variable) -> tf.Operation:
-        stored = [handle, *(self.get_slot(handle, slot) for slot in self._initial_slots)]
+    def _update_weight(self, gradient: tf.Tensor, weight: tf.Variable) -> tf.Operation:
+        slots = {name: self.get_slot(weight, name) for name in self._declared}
+        kept = {name: slot for name, slot in slots.items() if slot is not None}
+        stored = [weight, *kept.values()]
         if self._kernel and not self._outline and all(v.dtype == tf.float32 for v in stored):
-            return self._kernel(grad, self._scalars, *(v.handle for v in stored))
-        roots = [False, *map(self._stores_root, self._initial_slots)]
+            handles = [None if slot is None else slot.handle for slot in slots.values()]
+            return self._kernel(gradient, self._scalars, weight.handle, *handles)
 
-        def update(gradient: tf.Tensor, *old: tf.Tensor) -> list[tf.Tensor]:
-            wide = [tf.cast(x, tf.float32) for x in old]
-            value, *slots = (tf.square(x) if root else x for x, root in zip(wide, roots))
-            weight = Parameter(variables.name_of(handle), value, tf.cast(gradient, tf.float32), self._scalars)
-            new = self._update(weight, *slots)
-            if not isinstance(new, (tuple, list)) or len(new) != len(old):
+        def update(gradient: tf.Tensor, value: tf.Tensor, *old: tf.Tensor) -> list[tf.Tensor]:
+            wide = {name: tf.cast(x, tf.float32) for name, x in zip(kept, old)}
+            state = {name: tf.square(x) if self._stores_root(name) else x for name, x in wide.items()}
+            w = Parameter(
+                variables.name_of(weight), tf.cast(value, tf.float32), tf.cast(gradient, tf.float32), self._scalars
+            )
+            new = self._update(w, *map(state.get, slots))
+            if not isinstance(new, (tuple, list)) or len(new) != 1 + len(slots):
                 raise TypeError(f"{self.get_name()}: update must return a tuple of the weight and each slot.")
-            value, *slots = (tf.sqrt(x) if root else x for x, root in zip(new, roots))
-            return [tf.cast(value, old[0].dtype), *(_narrowed(x, o.dtype) for x, o in zip(slots, old[1:]))]
+            state = {name: x for name, x in zip(slots, new[1:]) if name in kept}
+            state = {name: tf.sqrt(x) if self._stores_root(name) else x for name, x in state.items()}
+            return [tf.cast(new[0], value.dtype), *(_narrowed(x, self._dtypes[name]) for name, x in state.items())]
 
-        values = (outlined(update) if self._outline else update)(grad, *(v.read_value() for v in stored))
+        values = (self._outline(update) if self._outline else update)(gradient, *(v.read_value() for v in stored))
         return tf.group([v.assign(value, read_value=False) for v, value in zip(stored, values)])
 
-    def _resource_apply_sparse_duplicate_indices(self, grad: Any, handle: Any, indices: Any) -> tf.Operation:
-        return self._resource_apply_dense(tf.math.unsorted_segment_sum(grad, indices, handle.shape[0]), handle)
+    def _end_update(self) -> list[tf.Operation]:
+        return [
+            self._scalar_variables[name].assign(advance(self._scalars), read_value=False)
+            for name, (_, advance) in self._scalar_rules.items()
+        ]
 
-    def _finish(self, update_ops: Sequence[tf.Operation], name_scope: str) -> tf.Operation:
-        with tf.control_dependencies(update_ops):
-            advanced = [
-                self._scalar_variables[name].assign(advance(self._scalars), read_value=False)
-                for name, (_, advance) in self._scalar_rules.items()
-            ]
-        return tf.group(*update_ops, *advanced, name=name_scope)
+
+def declared_slots(rule: UpdateRule) -> Mapping[str, Slot]:
+    return rule._declared
+
+
+def has_scalars(rule: UpdateRule) -> bool:
+    return bool(rule._scalar_rules)
+
+
+def set_up(rule: UpdateRule, dtypes: Mapping[str, Any], outline: Callable[[Any], Any] | None) -> None:
+    """Say how a rule stores each slot, and what wraps the update of each weight."""
+    rule._dtypes, rule._outline = {name: tf.as_dtype(dtype) for name, dtype in dtypes.items()}, outline
 
 
 def _narrowed(state: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     """Saturate state that float16 cannot hold: one large gradient must not leave it infinite for good."""
     return tf.cast(tf.clip_by_value(state, dtype.min, dtype.max) if dtype == tf.float16 else state, dtype)
-
-
-def _filled_with(value: float) -> Callable[..., tf.Tensor]:
-    return lambda shape, dtype, **_: tf.fill(shape, tf.constant(value, dtype))

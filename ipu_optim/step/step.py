@@ -2,78 +2,89 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import tensorflow as tf
 
 from ipu_optim import replicas
 from ipu_optim.spec import rate
-from ipu_optim.spec.options import Options
-from ipu_optim.step import clipping, variables
-from ipu_optim.step.algorithm import Algorithm
+from ipu_optim.spec.specification import Spec
+from ipu_optim.step import clipping
 from ipu_optim.step.counters import Counters
+from ipu_optim.step.gradients import Gradients
 from ipu_optim.step.store import Store
+from ipu_optim.step.surroundings import Surroundings
 from ipu_optim.step.update import Update
-from ipu_optim.target import only_if, require_visible_overflow
+from ipu_optim.step.windows import CARRIER, Windows
+from ipu_optim.targets import Target, skipping
 
 Supplied = Mapping[str, Any]
 """The last stage's outputs, by the names that the `outputs` option gives them."""
 
 
-class Step:
-    """The step and its state, in one graph or in the eager context."""
+class Setting(NamedTuple):
+    """Where one update takes place."""
 
-    def __init__(self, algorithm: Algorithm, options: Options, store: Store) -> None:
-        self.options, self.store = options, store
+    around: Surroundings
+    engine: replicas.Replicas
+    global_steps: Sequence[tf.Variable]
+
+
+class Step:
+    """The step and its variables, in one graph or in the eager context."""
+
+    def __init__(self, spec: Spec, store: Store) -> None:
+        options = self.options = spec.options
+        self._store = store
         self.counters = Counters(options, store)
-        self.update = Update(algorithm, options, store)
-        # Only gradients are accumulated over micro-batches, so the weights' total travels as this one's.
-        self.weight_total = store._keep("weight", variables.create("ipu_optim/weight")) if options.weighted else None
+        self.update = Update(spec, store)
+        # To average by token count, the update needs the total over all micro-batches. A pipeline sums only
+        # gradients, so each count is passed as the gradient of this dummy variable.
+        self.carrier = store.scalar(CARRIER) if options.weighted else None
+        self.windows = Windows(options, store, self.counters, self.carrier)
         self.changes_loss = options.weighted or options.loss_scale != 1
         self.has_seen_loss = False
 
-    def scale_loss(self, loss: tf.Tensor, weight: Any = None, scaled: bool = True) -> tf.Tensor:
+    def scale_loss(self, loss: tf.Tensor, weight: Any = None, *, wrapper_scales: bool = False) -> tf.Tensor:
         """Return what to differentiate for one micro-batch."""
         self.has_seen_loss = True
         if weight is not None:
             loss = tf.cast(loss, tf.float32) * tf.stop_gradient(tf.cast(weight, tf.float32))
-        if scaled and (self.options.dynamic_scale or self.options.loss_scale != 1):
+        if self.options.loss_scale != 1 and not wrapper_scales:
             loss = tf.cast(loss, tf.float32) * self.counters.loss_scale()
         return loss
 
-    def apply(
-        self,
-        gradients: Sequence[tf.Tensor],
-        weights: Sequence[tf.Variable],
-        supplied: Supplied,
-        global_steps: Sequence[tf.Variable],
-        engine: replicas.Replicas,
-        scaled: bool = True,
-    ) -> tf.Operation:
-        """Make one update from one replica's float32 sums of scaled gradients.
-
-        With a weight output, the last gradient is the weights' total.
-        """
+    def function_for(self, weights: Sequence[tf.Variable], target: Target) -> Any:
+        """Return the update of these weights, and create its state if need be. Do that outside any branch."""
         options = self.options
+        scales = self.changes_loss or options.divisor != 1 or bool(options.clip_norm)
+        return self.update.function_for(weights, target, scales=scales)
+
+    def apply(self, gradients: Gradients, supplied: Supplied, setting: Setting) -> tf.Operation:
+        """Make one update from one replica's accumulated gradients."""
+        options, (around, engine, global_steps) = self.options, setting
+        target = around.target
 
         # Average over replicas, in one exchange. A rate from the last stage may come from each replica's data.
         learning_rate = self._scheduled_rate(supplied)
+        values = [*gradients.values, *([gradients.total] if options.weighted else [])]
         if "learning_rate" in supplied or "global_step" in supplied:
-            *gradients, learning_rate = engine.mean([*gradients, learning_rate])
+            *values, learning_rate = engine.mean([*values, learning_rate])
         else:
-            gradients = engine.mean(gradients)
+            values = engine.mean(values)
 
         # Unscale: so far only a factor, which waits for the clipping factor to save a pass over the gradients.
-        scale = self.counters.loss_scale() if scaled else 1.0
+        scale = 1.0 if around.wrapper_scales else self.counters.loss_scale()
         if options.weighted:
-            *gradients, total = gradients
+            *values, total = values
             informative = tf.not_equal(total, 0.0)
             factor = 1 / (scale * tf.where(informative, total, 1.0))  # An IPU may be set to stop at a division by 0.
         else:
             factor, informative = 1 / (scale * options.divisor), None
 
         # Check. The norm is finite only if every element is, on every replica.
-        norm = factor * clipping.norm(*gradients) if options.skips or options.clip_norm else None
+        measured = options.skips or options.clip_norm
+        norm = factor * clipping.norm(*values, branch=not target.is_ipu) if measured else None
         finite = tf.math.is_finite(norm) if options.skips else None
         conditions = [c for c in (finite, informative) if c is not None]
         applied = tf.reduce_all(conditions) if conditions else None
@@ -82,20 +93,29 @@ class Step:
         if options.clip_norm:
             factor = factor * clipping.shrinkage(norm, options.clip_norm)
         learning_rate = self._scaled_by_replicas(learning_rate, engine)
-        function = self.update.function_for(weights)
-
-        def update() -> tf.Tensor:
-            return function(learning_rate, tf.convert_to_tensor(factor), *gradients)
-
-        done = update() if applied is None else only_if(applied, update, function.captured_inputs)
+        function = self.function_for(gradients.weights, target)
+        update = self._sparing_the_idle(
+            lambda: function(learning_rate, tf.convert_to_tensor(factor), *values), gradients._replace(values=values)
+        )
+        done = update() if applied is None else target.only_if(applied, update, function.captured_inputs)
 
         # Count.
         with tf.control_dependencies([done]):
-            counted = self.counters.count(applied, learning_rate, norm, global_steps)
-            if options.dynamic_scale and scaled:
-                require_visible_overflow()
+            counted = self.counters.count(applied, learning_rate, norm, global_steps, target)
+            if options.dynamic_scale and not around.wrapper_scales:
+                target.require_visible_overflow()
                 counted += self.counters.rescale(scale, finite, informative)
         return tf.group(counted)
+
+    def _sparing_the_idle(self, update: Callable[[], tf.Tensor], gradients: Gradients) -> Callable[[], tf.Tensor]:
+        """A weight that had no gradient in a whole window keeps its value and its state."""
+        if not gradients.idle:
+            return update
+        value_of, guarded = dict(zip(map(id, gradients.weights), gradients.values)), []
+        for weight in gradients.idle:
+            had_one = tf.reduce_any(tf.not_equal(value_of[id(weight)], 0))
+            guarded += [(had_one, variable.handle) for variable in (weight, *self._store.slots_of(weight).values())]
+        return lambda: skipping.by_selection(update, guarded)
 
     def _scheduled_rate(self, supplied: Supplied) -> tf.Tensor:
         options = self.options

@@ -1,88 +1,112 @@
-"""Optimizer state as `tf.train.Checkpoint` sees it."""
+"""An optimizer's variables, by name: scalars, and slots under the weights that they belong to."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable, Iterable
 
 import tensorflow as tf
 
 from ipu_optim import _compat
 from ipu_optim.step import variables
 
+PER_WEIGHT = ".per_weight"
+"""Ends the name of a slot that is one weight's own version of a scalar which other weights share."""
 
-class Store(_compat.LazyTrackable):
-    """Holds scalars by name and per-weight state as slots, in the layout of a stock optimizer.
 
-    A checkpoint may be restored before the state exists: values are filled in as it is created.
-    """
+class Store:
+    """A checkpoint may be restored before the variables exist: its values wait here until they do."""
 
-    # Users see the members of this class on `OptimizerFunction`, so those for the rest of the package have an
-    # underscore: `_scalar` and `_slot` create state, `_keep` and `_keep_slot` adopt an algorithm's own,
-    # `_is_the_steps` tells the two apart, and `_scalars` has all scalars under the names that are stored.
-
-    def __init__(self) -> None:
-        self._scalars: dict[str, tf.Variable] = {}
+    def __init__(self, on_new_scalar: Callable[[str, tf.Variable], None]) -> None:
+        self.scalars: dict[str, tf.Variable] = {}
+        """Under the names that are stored. If several graphs have one, the newest."""
+        self._on_new_scalar = on_new_scalar
         self._scalars_by_graph: dict[tf.Graph | None, dict[str, tf.Variable]] = {}
-        self._created: dict[tuple[str, tf.Graph | None], tf.Variable] = {}
-        self._slots: dict[tuple[int, str], tuple[tf.Variable, tf.Variable]] = {}
-        self._pending: dict[tuple[int, str], tuple[Any, Any]] = {}
+        self._steps_own: set[str] = set()
+        self._slots: dict[int, dict[str, tf.Variable]] = {}
+        self._weights: dict[int, tf.Variable] = {}  # Holding a weight keeps its id unique.
+        self._reserved: set[int] = set()
+        self._waiting_scalars: dict[str, _compat.SavedValue] = {}
+        self._waiting_slots: dict[tuple[int, str], _compat.SavedValue] = {}
 
-    def get_slot_names(self) -> list[str]:
-        """Return the names of the state that is kept per weight."""
-        return sorted({name for _, name in self._slots})
+    def scalar(self, name: str, value: float = 0, dtype: tf.DType = tf.float32) -> tf.Variable:
+        """Return the step's scalar of this name, which is created once per graph."""
+        self._steps_own.add(name)
+        found = self._scalars_by_graph.get(_compat.root_graph(), {}).get(name)
+        return self.adopt(name, variables.create(f"ipu_optim/{name}", value, dtype)) if found is None else found
 
-    def get_slot(self, var: Any, name: str) -> tf.Variable | None:
-        """Return one piece of a weight's state, or None if there is none."""
-        entry = self._slots.get((id(_compat.unwrap(var)), name))
-        return entry[1] if entry else None
+    def slot(self, weight: tf.Variable, name: str, initial: float = 0, dtype: tf.DType = tf.float32) -> tf.Variable:
+        """Return a slot of the weight's shape, which is created if need be."""
+        if name not in self.slots_of(weight):
+            slot = variables.create(f"{variables.name_of(weight)}/{name}", initial, dtype, like=weight)
+            self.adopt_slot(weight, name, slot)
+        return self.slots_of(weight)[name]
 
-    def variables(self) -> list[tf.Variable]:
-        """Return all the state that exists so far. If several graphs have some, that of the current or latest."""
-        self._complete_state()
-        graph = _compat.root_graph()
-        scalars = self._scalars_by_graph.get(graph)
-        if scalars is None and self._scalars_by_graph:
-            graph, scalars = list(self._scalars_by_graph.items())[-1]
-        slots = [slot for _, slot in self._slots.values() if _compat.graph_of(slot) is graph]
-        return [*(scalars or {}).values(), *slots]
+    def own_scalar(self, weight: tf.Variable, name: str, initial: Any, dtype: tf.DType) -> tf.Variable:
+        """Return a weight's own version of the scalar of this name, which is created if need be."""
+        if name + PER_WEIGHT not in self.slots_of(weight):
+            own = variables.create(f"{variables.name_of(weight)}/{name}{PER_WEIGHT}", initial, dtype)
+            self.adopt_slot(weight, name + PER_WEIGHT, own)
+            graph = _compat.graph_of(own)
+            if graph and name in self._scalars_by_graph.get(graph, {}):  # Format 1 has only the shared ones.
+                _compat.restore_from_if_absent(own, self._scalars_by_graph[graph][name], PER_WEIGHT)
+        return self.slots_of(weight)[name + PER_WEIGHT]
 
-    def _keep(self, name: str, variable: tf.Variable) -> tf.Variable:
-        self._scalars[name] = self._scalars_by_graph.setdefault(_compat.graph_of(variable), {})[name] = variable
-        with tf.init_scope():
-            self._track_trackable(variable, name, overwrite=True)
+    def adopt(self, name: str, variable: tf.Variable) -> tf.Variable:
+        self.scalars[name] = self._scalars_by_graph.setdefault(_compat.graph_of(variable), {})[name] = variable
+        self._on_new_scalar(name, variable)
+        if name in self._waiting_scalars:
+            self._waiting_scalars.pop(name).restore_into(variable)
         return variable
 
-    def _scalar(self, name: str, value: float = 0, dtype: tf.DType = tf.float32) -> tf.Variable:
-        """Return the scalar of this name, which is created once per graph."""
-        key = (name, _compat.root_graph())
-        if key not in self._created:
-            self._created[key] = self._keep(name, variables.create(f"ipu_optim/{name}", value, dtype))
-        return self._created[key]
+    def adopt_slot(self, weight: tf.Variable, name: str, slot: tf.Variable) -> None:
+        self._weights[id(weight)] = weight
+        self._slots.setdefault(id(weight), {})[name] = slot
+        if (id(weight), name) in self._waiting_slots:
+            self._waiting_slots.pop((id(weight), name)).restore_into(slot)
 
-    def _is_the_steps(self, name: str) -> bool:
-        return any(name == own for own, _ in self._created)
+    def is_the_steps(self, name: str) -> bool:
+        """Tell the step's scalars from those that an algorithm has made."""
+        return name in self._steps_own
 
-    def _keep_slot(self, weight: tf.Variable, name: str, slot: tf.Variable) -> tf.Variable:
-        key = (id(weight), name)
-        self._slots[key] = (weight, slot)  # Holding the weight keeps its id unique.
-        if key in self._pending:
-            with tf.init_scope():
-                self._pending.pop(key)[1].restore(slot)
-        return slot
+    def slots_of(self, weight: tf.Variable) -> dict[str, tf.Variable]:
+        return self._slots.get(id(weight), {})
 
-    def _slot(self, weight: tf.Variable, name: str, initial: float = 0) -> tf.Variable:
-        """Return a float32 slot, which is created if need be."""
-        slot = self.get_slot(weight, name)
-        if slot is None:
-            slot = variables.create(f"{variables.name_of(weight)}/{name}", initial, like=weight)
-            self._keep_slot(weight, name, slot)
-        return slot
+    def reserve(self, weights: Iterable[tf.Variable]) -> None:
+        """Keep the slots of weights that have had no gradient yet out of checkpoints, until `release`."""
+        self._reserved.update(map(id, weights))
 
-    def _create_or_restore_slot_variable(self, slot_variable_position: Any, slot_name: str, variable: Any) -> None:
-        """TensorFlow calls this for each slot in a checkpoint that it restores."""
-        slot = self.get_slot(variable, slot_name)
-        if slot is None:
-            weight = _compat.unwrap(variable)
-            self._pending[id(weight), slot_name] = (weight, slot_variable_position)
+    def release(self, weights: Iterable[tf.Variable]) -> None:
+        self._reserved.difference_update(map(id, weights))
+
+    def saved_slots(self) -> list[tuple[tf.Variable, dict[str, tf.Variable]]]:
+        """Return each weight that has state to save, with that state."""
+        return [(self._weights[key], slots) for key, slots in self._slots.items() if key not in self._reserved]
+
+    def saved_slot(self, weight: tf.Variable, name: str) -> tf.Variable | None:
+        return None if id(weight) in self._reserved else self.slots_of(weight).get(name)
+
+    def variables(self) -> list[tf.Variable]:
+        """Return those of the current graph, or, if it has none, those of the newest."""
+        graph = _compat.root_graph()
+        if graph not in self._scalars_by_graph and self._scalars_by_graph:
+            graph = list(self._scalars_by_graph)[-1]
+        slots = [slot for _, each in self.saved_slots() for slot in each.values() if _compat.graph_of(slot) is graph]
+        return [*self._scalars_by_graph.get(graph, {}).values(), *slots]
+
+    def restore(self, name: str, value: _compat.SavedValue, weight: tf.Variable | None = None) -> None:
+        """Put a saved value into its variable, now or as soon as there is one."""
+        variable = (self.scalars if weight is None else self.slots_of(weight)).get(name)
+        if variable is not None:
+            self.release([] if weight is None else [weight])
+            value.restore_into(variable)
+        elif weight is None:
+            self._waiting_scalars[name] = value
         else:
-            slot_variable_position.restore(slot)
+            self._weights[id(weight)], self._waiting_slots[id(weight), name] = weight, value
+
+    @property
+    def has_waiting_values(self) -> bool:
+        return bool(self._waiting_scalars or self._waiting_slots)
+
+    def waiting_slots(self) -> list[tuple[tf.Variable, str]]:
+        return [(self._weights[key], name) for key, name in self._waiting_slots]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from typing import Any, Callable, Sequence
 
@@ -9,14 +10,14 @@ import tensorflow as tf
 
 from ipu_optim import _compat
 from ipu_optim.errors import ConfigWarning
-from ipu_optim.spec.options import Options
-from ipu_optim.step import accumulation, averaging, clipping, fusion, variables
-from ipu_optim.step.algorithm import Algorithm
+from ipu_optim.spec.specification import Spec
+from ipu_optim.step import building, clipping, fusion, moving_average, rule, variables, windows
+from ipu_optim.step.ages import Ages
 from ipu_optim.step.rule import UpdateRule
 from ipu_optim.step.store import Store
-from ipu_optim.target import building_for_sdk
+from ipu_optim.targets import Target
 
-_MASTER = variables.MASTER_SUFFIX[1:]
+MASTER = variables.MASTER_SUFFIX[1:]
 
 
 class Update:
@@ -26,32 +27,34 @@ class Update:
     lets any optimizer keep that state when the program around it is traced again.
     """
 
-    def __init__(self, algorithm: Algorithm, options: Options, store: Store) -> None:
-        self._algorithm, self._options, self._store = algorithm, options, store
-        self._functions: dict[tuple[int, ...], Any] = {}
+    def __init__(self, spec: Spec, store: Store) -> None:
+        self._spec, self._options, self._store = spec, spec.options, store
+        self.ages = Ages()
+        self._functions: dict[tuple[Any, ...], Any] = {}
         self._first_optimizer: Any = None
         self._other_state: dict[str, tf.Variable] = {}
         self._weights: dict[int, tf.Variable] = {}
-        if options.moving_average:
-            self._averaged_steps = store._scalar("averaged_steps", dtype=tf.int32)
+        if spec.options.moving_average:
+            self._averaged_steps = store.scalar("averaged_steps", dtype=tf.int32)
 
     @property
     def weights(self) -> list[tf.Variable]:
         return list(self._weights.values())
 
-    def function_for(self, weights: Sequence[tf.Variable]) -> Any:
-        """Return a concrete function of the rate, the factor that makes gradients true, and the float32 gradients.
+    def function_for(self, weights: Sequence[tf.Variable], target: Target, *, scales: bool) -> Any:
+        """Return a concrete function of the rate, the factor that makes gradients true, and the gradients.
 
-        This creates the state if need be.
+        This creates the state if need be. Unless it `scales`, the function takes the factor for 1.
         """
-        key = (building_for_sdk(), *map(id, weights))
+        late = [weight for weight in weights if self.ages.is_late(weight)]
+        key = (type(target), scales, tuple(map(id, weights)), tuple(map(id, late)))
         if key not in self._functions:
-            self._weights.update(zip(key[1:], weights))
+            self.ages.settle(late)
+            self._weights.update((id(weight), weight) for weight in weights)
             self._check_exclusions()
-            fuse = fusion.is_possible()
 
             def update(rate: tf.Tensor, factor: tf.Tensor, *gradients: tf.Tensor) -> tf.Tensor:
-                self._trace(rate, factor, gradients, weights, fuse)
+                self._trace(rate, factor if scales else None, gradients, weights, target)
                 return tf.constant(True)
 
             specs = [tf.TensorSpec(shape, tf.float32) for shape in ((), (), *(w.shape for w in weights))]
@@ -61,10 +64,10 @@ class Update:
     def _trace(
         self,
         rate: tf.Tensor,
-        factor: tf.Tensor,
+        factor: tf.Tensor | None,
         gradients: Sequence[tf.Tensor],
         weights: Sequence[tf.Variable],
-        fuse: bool,
+        target: Target,
     ) -> None:
         def true_gradient(gradient: tf.Tensor, weight: tf.Variable) -> tf.Tensor:
             return self._decayed(clipping.scale_and_clip(gradient, factor, self._options), weight)
@@ -74,22 +77,45 @@ class Update:
         unshared = tf.compat.v1.VariableScope(False, tf.compat.v1.get_variable_scope().name, use_resource=True)
         scope = tf.compat.v1.variable_scope(unshared, auxiliary_name_scope=False)
         with scope, variables.creating_state() as created, tf.variable_creator_scope(self._reusing_state()):
-            optimizer = self._algorithm.build(rate, self._options)
-            self._first_optimizer = self._first_optimizer or optimizer
-            _compat.share_state(self._first_optimizer, optimizer)
-            targets = [self._target(weight, isinstance(optimizer, UpdateRule)) for weight in weights]
+            optimizer = self._optimizer(rate, target)
+            copies = [self._updated_copy(weight, isinstance(optimizer, UpdateRule)) for weight in weights]
             averages = self._averages(weights)
-            prepare = fusion.deferred(optimizer, true_gradient) if fuse else true_gradient
-            optimizer.apply_gradients([(prepare(g, t), t) for g, t in zip(gradients, targets)])
-            for weight, target, constraint in zip(weights, targets, _compat.keras_constraints(weights)):
-                if target is not weight:  # The optimizer applies only that of the variable that it updates.
+            for each, positions in self._by_age(optimizer, weights, lambda: self._optimizer(rate, target)):
+                prepare = fusion.deferred(each, true_gradient) if fusion.is_possible(target) else true_gradient
+                each.apply_gradients([(prepare(gradients[i], copies[i]), copies[i]) for i in positions])
+            for weight, copy, constraint in zip(weights, copies, _compat.keras_constraints(weights)):
+                if copy is not weight:  # The optimizer applies only that of the variable that it updates.
                     constraint = constraint or weight.constraint
                 if constraint:
-                    target.assign(tf.cast(constraint(target.read_value()), target.dtype), read_value=False)
-                if target is not weight:
-                    weight.assign(tf.cast(target, weight.dtype), read_value=False)
-            self._advance(averages, weights, targets)
-        self._adopt(optimizer, weights, targets, created)
+                    copy.assign(tf.cast(constraint(copy.read_value()), copy.dtype), read_value=False)
+                if copy is not weight:
+                    weight.assign(tf.cast(copy, weight.dtype), read_value=False)
+            self._advance(averages, weights, copies)
+        self._adopt(optimizer, weights, copies, created)
+
+    def _optimizer(self, rate: tf.Tensor, target: Target) -> building.Optimizer:
+        optimizer = building.build(self._spec, rate, target)
+        self._first_optimizer = self._first_optimizer or optimizer
+        _compat.share_state(self._first_optimizer, optimizer)
+        return optimizer
+
+    def _by_age(
+        self, shared: building.Optimizer, weights: Sequence[tf.Variable], another: Callable[[], building.Optimizer]
+    ) -> list[tuple[building.Optimizer, list[int]]]:
+        """Return optimizers with the positions of their weights: one for the founders, and one for each latecomer."""
+        ages = rule.has_scalars(shared) if isinstance(shared, UpdateRule) else True
+        splits = ages and building.updates_each_weight_alone(shared)
+        late = [i for i, weight in enumerate(weights) if splits and self.ages.is_late(weight)]
+        founders = sorted(set(range(len(weights))) - set(late))
+        groups = [(shared, founders)] if founders else []
+        for position in late:
+            groups.append((another(), [position]))
+            _compat.replace_scalars(groups[-1][0], functools.partial(self._own_scalar, weights[position]))
+        return groups
+
+    def _own_scalar(self, weight: tf.Variable, name: str, initial: Any) -> tf.Variable:
+        value = tf.convert_to_tensor(initial() if callable(initial) else initial)
+        return self._store.own_scalar(weight, name, tf.get_static_value(value), value.dtype)
 
     def _check_exclusions(self) -> None:
         patterns, names = self._options.exclude_from_weight_decay, [variables.name_of(w) for w in self.weights]
@@ -109,12 +135,12 @@ class Update:
 
         return creator
 
-    def _target(self, weight: tf.Variable, computes_in_float32: bool) -> tf.Variable:
+    def _updated_copy(self, weight: tf.Variable, computes_in_float32: bool) -> tf.Variable:
         """Return the variable that the optimizer updates: the weight, or a float32 copy of it."""
         keep = self._options.master_weights
         if weight.dtype == tf.float32 or (computes_in_float32 and not keep):
             return weight
-        master = self._store._slot(weight, _MASTER)
+        master = self._store.slot(weight, MASTER)
         value = tf.cast(weight, tf.float32)
         if keep:  # The copy follows the weight wherever that was initialized, restored or assigned.
             value = tf.where(tf.equal(tf.cast(master, weight.dtype), weight), master, value)
@@ -123,7 +149,7 @@ class Update:
 
     def _decayed(self, gradient: tf.Tensor, weight: tf.Variable) -> tf.Tensor:
         decay, excluded = self._options.weight_decay, self._options.exclude_from_weight_decay
-        if not decay or self._algorithm.decays or variables.matches(variables.name_of(weight), excluded):
+        if not decay or self._spec.algorithm.decays or variables.matches(variables.name_of(weight), excluded):
             return gradient
         return gradient + decay * tf.cast(weight, tf.float32)
 
@@ -131,41 +157,44 @@ class Update:
         """Read the moving averages before the update, since a weight's first value is where its own starts."""
         if not self._options.moving_average:
             return []
-        return [averaging.current(self._store._slot(w, averaging.SLOT, averaging.UNSET), w) for w in weights]
+        return [
+            moving_average.current(self._store.slot(w, moving_average.SLOT, moving_average.UNSET), w) for w in weights
+        ]
 
     def _advance(
-        self, averages: Sequence[tf.Tensor], weights: Sequence[tf.Variable], targets: Sequence[tf.Variable]
+        self, averages: Sequence[tf.Tensor], weights: Sequence[tf.Variable], copies: Sequence[tf.Variable]
     ) -> None:
         if averages:
             share = 1 - self._options.moving_average.decay_at(self._averaged_steps)
-            for average, weight, target in zip(averages, weights, targets):
-                value = average + share * (tf.cast(target, tf.float32) - average)
-                self._store._slot(weight, averaging.SLOT).assign(value, read_value=False)
+            for average, weight, copy in zip(averages, weights, copies):
+                value = average + share * (tf.cast(copy, tf.float32) - average)
+                self._store.slot(weight, moving_average.SLOT).assign(value, read_value=False)
             self._averaged_steps.assign_add(1, read_value=False)
 
     def _adopt(
         self,
         optimizer: Any,
         weights: Sequence[tf.Variable],
-        targets: Sequence[tf.Variable],
+        copies: Sequence[tf.Variable],
         created: Sequence[tuple[str, tf.Variable]],
     ) -> None:
         """Put what the optimizer created in the store: slots under their weights, the rest by name."""
         slots = set()
         taken = {
-            accumulation.SLOT: True,
-            averaging.SLOT: self._options.moving_average,
-            _MASTER: any(target is not weight for weight, target in zip(weights, targets)),
+            windows.SLOT: True,
+            moving_average.SLOT: self._options.moving_average,
+            MASTER: any(copy is not weight for weight, copy in zip(weights, copies)),
         }
         for name in optimizer.get_slot_names():
             if taken.get(name):
-                raise ValueError(f"{self._algorithm.name} has a slot named {name!r}, as the step does. Rename it.")
-            for weight, target in zip(weights, targets):
-                slot = optimizer.get_slot(target, name)
+                raise ValueError(f"{self._spec.algorithm.name} has a slot named {name!r}, as the step does. Rename it.")
+            for weight, copy in zip(weights, copies):
+                slot = optimizer.get_slot(copy, name)
                 if slot is not None:
-                    slots.add(id(self._store._keep_slot(weight, name, slot)))
+                    self._store.adopt_slot(weight, name, slot)
+                    slots.add(id(slot))
         for name, variable in created:
             if id(variable) not in slots:
-                while name in self._other_state or self._store._is_the_steps(name):
+                while name in self._other_state or self._store.is_the_steps(name):
                     name += "_"
-                self._other_state[name] = self._store._keep(name, variable)
+                self._other_state[name] = self._store.adopt(name, variable)

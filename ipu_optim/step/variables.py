@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import re
+import warnings
 from typing import Any, Callable, Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
 from ipu_optim import _compat
 from ipu_optim._compat import unwrap
-from ipu_optim.target import strategy_device
+from ipu_optim.errors import ConfigWarning
+from ipu_optim.targets import strategy_device
 
 MASTER_SUFFIX = "/master"
 
@@ -33,7 +35,20 @@ def trainable() -> list[tf.Variable]:
     for graph in _compat.enclosing_graphs():
         if graph.building_function:
             found.update((id(v), v) for v, _ in _compat.variables_read_by(graph))
-    return _compat.unfrozen(list(found.values()))
+    return unfrozen(list(found.values()))
+
+
+def unfrozen(candidates: Sequence[tf.Variable]) -> list[tf.Variable]:
+    """Leave out what Keras would not train, and warn where that cannot be known."""
+    kept = _compat.unfrozen(candidates)
+    unknown = ", ".join(map(name_of, _compat.of_unknown_owner(kept)[:5]))
+    if unknown:
+        message = (
+            f"gc.freeze() was called before ipu_optim was in use, so it cannot tell whether variables such as "
+            f"{unknown} belong to frozen Keras layers. They will train. List those that should in var_list."
+        )
+        warnings.warn(message, ConfigWarning, stacklevel=2)
+    return kept
 
 
 def select(var_list: Any, candidates: Callable[[], Sequence[tf.Variable]]) -> list[tf.Variable]:
@@ -55,13 +70,23 @@ def select(var_list: Any, candidates: Callable[[], Sequence[tf.Variable]]) -> li
     return list(found.values())
 
 
+def chosen_among(weights: Sequence[tf.Variable], var_list: Any) -> dict[int, tf.Variable]:
+    """Return, by id, those of these plain variables that a `var_list` lets train."""
+    chosen = {id(unwrap(weight)) for weight in select(var_list, lambda: weights)}
+    return {id(weight): weight for weight in weights if id(weight) in chosen}
+
+
+def is_supported(variable: tf.Variable) -> bool:
+    return _compat.is_resource_variable(variable) and variable.dtype.base_dtype in (tf.float32, tf.float16, tf.bfloat16)
+
+
 def check_supported(variable: tf.Variable) -> None:
     if not _compat.is_resource_variable(variable):
         raise TypeError(
             f"{getattr(variable, 'name', variable)} is not a resource variable, the only kind that an IPU has. "
             "Call tf.compat.v1.enable_resource_variables() before building the model."
         )
-    if variable.dtype.base_dtype not in (tf.float32, tf.float16, tf.bfloat16):
+    if not is_supported(variable):
         raise TypeError(
             f"{name_of(variable)} is {variable.dtype.name}. Use float32, float16 or bfloat16 weights: "
             "updates are computed in float32, the widest type of an IPU."
@@ -93,9 +118,13 @@ def creating_state() -> Iterator[list[tuple[str, tf.Variable]]]:
         yield created
 
 
-def create(name: str, value: float = 0, dtype: tf.DType = tf.float32, like: Any = None) -> tf.Variable:
+def create(name: str, value: Any = 0, dtype: tf.DType = tf.float32, like: Any = None) -> tf.Variable:
     """Create a scalar, or a variable with the shape and place of `like`, under exactly this name."""
+
+    def initial() -> tf.Tensor:
+        return tf.constant(value, dtype) if like is None else tf.fill(like.shape, tf.constant(value, dtype))
+
     with creating_state(), tf.init_scope(), tf.compat.v1.get_default_graph().name_scope(None):
-        shape = [] if like is None else like.shape
-        with contextlib.nullcontext() if like is None else tf.device(like.device):
-            return tf.Variable(lambda: tf.fill(shape, tf.constant(value, dtype)), name=name, dtype=dtype)
+        place = contextlib.nullcontext() if like is None else tf.device(like.device)
+        with place:
+            return tf.Variable(initial, name=name, dtype=dtype)

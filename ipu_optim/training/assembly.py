@@ -6,7 +6,7 @@ import numbers
 import random
 import sys
 import warnings
-from typing import Any, Mapping
+from typing import Any, Collection, Mapping
 
 import numpy as np
 import tensorflow as tf
@@ -16,8 +16,10 @@ from ipu_optim.config import loading
 from ipu_optim.config.dialects.native import SECTIONS
 from ipu_optim.config.translation import Translation
 from ipu_optim.errors import ConfigWarning
+from ipu_optim.factory import spec_of
 from ipu_optim.replicas.workers import Workers
 from ipu_optim.schema import Count, convert, refuse
+from ipu_optim.step.state import state_of
 from ipu_optim.training import program, settings, task
 from ipu_optim.training.data import Data, Share
 from ipu_optim.training.model import Model
@@ -61,8 +63,13 @@ class Assembly:
         own_seed = (options.seed + step * workers.count + workers.index) % 2**31
         tf.random.set_seed(own_seed)  # Stages that ignore their `seed` should at least not repeat each other.
         program.configure(ipu_config, own_seed, skips=self.skips)
-        self.training = self._program(True, self.data.training(position))
-        self.validation = self._program(False, self.data.validation()) if validates else None
+        self._position = position
+
+    def trace(self, late: Collection[str]) -> None:
+        """Build the programs and the optimizer's state. The `late` weights have trained less than the others."""
+        state_of(self.function).start_apart([self.model.variables[name] for name in late])
+        self.training = self._program(True, self.data.training(self._position))
+        self.validation = self._program(False, self.data.validation()) if self.plan.validation else None
         self.state = State(self.model.variables, self.function, self.newbob)
 
     def close(self) -> None:
@@ -96,12 +103,13 @@ class Assembly:
             "batch_size": self.examples_per_step,
         }
         rate = {"learning_rate": self.newbob.learning_rate} if self.newbob else {}
-        options = {**lengths, **given, "outputs": outputs, **rate}
-        loaded = loading.build(translation._replace(options=options, warnings=[]))  # Its own were given on reading.
+        native = {**lengths, **given, "outputs": outputs, **rate}
+        loaded = loading.build(translation._replace(options=native, warnings=[]))  # Its own were given on reading.
         for message in loaded.warnings:
             warnings.warn(message, ConfigWarning, stacklevel=2)
         self.function = loaded.function
-        self.skips, self.averages = self.function._options.skips, bool(self.function._options.moving_average)
+        options = spec_of(self.function).options
+        self.skips, self.averages = options.skips, bool(options.moving_average)
         if self.options.allow_nonfinite_loss and not self.skips:
             refuse("trainer.allow_nonfinite_loss", True, "such a step would ruin the weights. Set skip_nonfinite too.")
 

@@ -24,9 +24,10 @@ from ipu_optim.training.cluster.agreement import gathered, together
 from ipu_optim.training.errors import Interrupted, TrainingError, reason
 from ipu_optim.training.scores import Means
 from ipu_optim.training.signals import StopRequest
-from ipu_optim.training.storage.checkpoints import Checkpoints, Record
+from ipu_optim.training.storage.checkpoints import Checkpoint, Checkpoints, Record
 from ipu_optim.training.storage.files import locked
-from ipu_optim.training.storage.warm_start import warm_start
+from ipu_optim.training.storage.state import late_in
+from ipu_optim.training.storage.warm_start import late_weights, warm_start
 
 OnValidation = Callable[[int, Mapping[str, float]], Any]
 
@@ -110,6 +111,11 @@ class _Run:
         self._saved_step = self._step
         with together(workers):
             parts = self._parts = Assembly(config, translation, workers, self._step, self._position)
+            late = self._late_weights(saved)
+        names = list(parts.model.variables)
+        flags = gathered(workers, [name in late for name in names])[0]
+        with together(workers):
+            parts.trace(late=[name for name, flag in zip(names, flags) if flag])
             stack.callback(parts.close)
             if self._hook and not parts.validation:
                 raise ConfigError("Tuning and on_validation need scores, but the task has no validation data.")
@@ -129,6 +135,15 @@ class _Run:
         if np.ptp(gathered(workers, [*shape, *intervals, parts.data.validation_batches]), axis=0).any():
             raise TrainingError("The workers differ in their trainer options or their data. Give all the same.")
         workers.broadcast(parts.state.numbers())
+
+    def _late_weights(self, saved: Checkpoint | None) -> set[str]:
+        """Name the weights that are younger than the optimizer's state which the chief is about to load."""
+        parts = self._parts
+        if saved:
+            return late_in(saved)
+        if self._workers.is_chief and parts.options.initial_checkpoint and parts.options.keep_moments:
+            return late_weights(parts.options.initial_checkpoint, parts.model.variables)
+        return set()
 
     def finish(self, request: StopRequest) -> Result:
         parts, total = self._parts, self._parts.plan.total

@@ -31,7 +31,7 @@ class Model:
         graphs = [self._trace(training=True), *([self._trace(training=False)] if data.validation_batches else [])]
         used = {id(v): v for graph in graphs for v, _ in _compat.variables_read_by(graph)}
         self.variables = named(list(used.values()))
-        self.trainable = _compat.unfrozen(list(used.values()))
+        self.trainable = variables.unfrozen(list(used.values()))
         if not self.trainable:
             raise ConfigError("The task's stages use no trainable variable, so there is nothing to train.")
         if any(_STATEFUL_RANDOM.fullmatch(op.type) for op in graphs[0].get_operations()):

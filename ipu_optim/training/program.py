@@ -7,9 +7,10 @@ from typing import Any, Sequence
 import numpy as np
 import tensorflow as tf
 
-from ipu_optim.backend import api, backend, expose_overflow
+from ipu_optim.backend import api, backend
 from ipu_optim.device import pipelines, replication
 from ipu_optim.factory import OptimizerFunction
+from ipu_optim.targets.overflow import expose_overflow
 from ipu_optim.training.task import Task
 
 _ALSO_FOR_INFERENCE = ("device_mapping", "forward_propagation_stages_poplar_options", "offload_weights")

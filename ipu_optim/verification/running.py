@@ -7,8 +7,9 @@ from typing import Any, Callable, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from ipu_optim.backend import api, backend, expose_overflow
+from ipu_optim.backend import api, backend
 from ipu_optim.device import replication
+from ipu_optim.targets.overflow import expose_overflow
 from ipu_optim.verification.checks import UPDATES, Check, Data, data_for, expected_weights
 
 

@@ -10,6 +10,7 @@ from ipu_optim import ConfigError
 from ipu_optim.cli import main
 from ipu_optim.config.formats import yaml_text
 from ipu_optim.config.loading import load
+from ipu_optim.factory import spec_of
 from ipu_optim.spec import rate
 from tests.harness import train
 from tests.shared import SHARED, needs_shared, reference
@@ -63,7 +64,7 @@ def test_rates(name):
     np.testing.assert_allclose(
         on_host, expected, **(single if entry["dialect"] == "model_garden" else {"rtol": 1e-9, "atol": 1e-15})
     )
-    on_device = [rate.on_device(result.function._options, tf.constant(step)) for step in entry["steps"]]
+    on_device = [rate.on_device(spec_of(result.function).options, tf.constant(step)) for step in entry["steps"]]
     np.testing.assert_allclose(on_device, expected, **single)
     if entry["status"] != "needs_experiment" and name != "bert_custom":  # Those need not know the run's length.
         assert result.function.to_config().get("total_steps") == entry.get("total_steps")
@@ -131,7 +132,11 @@ def test_optimizer(name):
         assert loaded(name).function.to_config()["weight_decay"] == entry["optimizer"]["weight_decay"]
         return
     function = loaded(name).function
-    actual = {"optimizer": function._algorithm.name, **function._algorithm.values, **vars(function._options)}
+    actual = {
+        "optimizer": spec_of(function).algorithm.name,
+        **spec_of(function).own_values,
+        **vars(spec_of(function).options),
+    }
     actual["moving_average"] = actual["moving_average"] and vars(actual["moving_average"])
     for key, value in expected_options(entry).items():
         if key.startswith("exclude"):
@@ -148,8 +153,8 @@ def test_a_complete_file_changes_on_its_experiment(name):
     rates = [function.learning_rate_at(step) for step in entry["steps"]]
     np.testing.assert_allclose(rates, changed["learning_rates"], rtol=1e-4, atol=1e-6 * max(rates))
     expected = expected_options(changed)
-    assert function._options.clip_norm == expected["clip_norm"]
-    assert function._options.weight_decay == expected.get("weight_decay", 0)
+    assert spec_of(function).options.clip_norm == expected["clip_norm"]
+    assert spec_of(function).options.weight_decay == expected.get("weight_decay", 0)
 
 
 @pytest.mark.parametrize("name", WITHOUT)

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from ipu_optim import ConfigError, ConfigWarning, adam, sgd, sgdm
 from ipu_optim._compat.keras import IS_KERAS_3, keras
-from tests.keras_optimizer.networks import COSINE, X, fit, flat, keras_3, network, policy
+from tests.keras_optimizer.networks import COSINE, X, Y, fit, flat, keras_3, network, policy
 from tests.shared import ROOT, python
 
 FORMATS = ["model.keras", "model.h5"] if IS_KERAS_3 else ["saved_model", "model.h5"]
@@ -86,7 +86,9 @@ def test_a_weight_without_a_gradient_keeps_the_saved_layout():
     optimizer = function.keras_optimizer()
     optimizer.apply_gradients([(None, unused), (tf.constant(1.0), used)])
     names = [v.name.split(":")[0] for v in (optimizer.variables if IS_KERAS_3 else optimizer.weights)]
-    assert names[-6:] == [f"weight_{i}.{slot}" for i in (0, 1) for slot in ("average", "m", "v")]
+    assert [name for name in names if "per_weight" not in name][-6:] == [
+        f"weight_{i}.{slot}" for i in (0, 1) for slot in ("average", "m", "v")
+    ]
     with function.averaged_weights():
         assert_allclose([used, unused], [0.95, 2], rtol=1e-5)
 
@@ -119,3 +121,48 @@ def test_a_keras_schedule_is_saved_and_a_function_is_refused():
     assert keras.optimizers.deserialize(config).optimizer_function.learning_rate_at(2) == 0.125
     with pytest.raises(ConfigError, match="save_weights"):
         sgd(lambda step: 0.1).keras_optimizer().get_config()
+
+
+def unfrozen_late():
+    """Return a model whose table has joined Adam after an epoch."""
+    model = network(adam(0.1).keras_optimizer())
+    for model.layers[0].trainable in False, True:
+        model.compile(optimizer=model.optimizer, loss="mse")
+        fit(model)
+    return model
+
+
+def test_a_layer_that_is_unfrozen_starts_fresh():
+    model = network(adam(0.1).keras_optimizer())
+    for model.layers[0].trainable in False, True:
+        model.compile(optimizer=model.optimizer, loss="mse")
+        before = model.get_weights()[0]
+        model.train_on_batch(X, Y) if model.layers[0].trainable else fit(model, epochs=3)
+    assert_allclose(abs(model.get_weights()[0] - before), 0.1, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", [*FORMATS, "checkpoint"])
+def test_a_layer_that_was_unfrozen_keeps_its_age(name, tmp_path):
+    model, path = unfrozen_late(), str(tmp_path / name)
+    if name == "checkpoint":
+        loaded = network(adam(0.1).keras_optimizer())
+        first, second = (tf.train.Checkpoint(model=each, optimizer=each.optimizer) for each in (model, loaded))
+        second.read(first.write(path))
+    else:
+        model.save(path)
+        loaded = keras.models.load_model(path)
+    assert_array_equal(fit(loaded), fit(model))
+
+
+def test_arrays_pass_between_optimizers_of_different_histories():
+    def take_over(model, source):
+        model.set_weights(source.get_weights())
+        state = source.optimizer.variables if IS_KERAS_3 else source.optimizer.weights
+        model.optimizer.set_weights([variable.numpy() for variable in state])
+        assert_array_equal(fit(model), fit(source))
+
+    built, plain = network(adam(0.1).keras_optimizer()), network(adam(0.1).keras_optimizer())
+    (built.optimizer.build if IS_KERAS_3 else built.optimizer._create_all_weights)(built.trainable_variables)
+    take_over(built, unfrozen_late())
+    fit(plain)
+    take_over(built, plain)

@@ -12,7 +12,7 @@ from tests.released import programs
 
 FIXTURES = Path(__file__).parent / "format-1"
 
-pytestmark = pytest.mark.filterwarnings("error::ipu_optim.ConfigWarning")
+pytestmark = pytest.mark.filterwarnings("error::ipu_optim.ConfigWarning", "ignore:Weights such as b join")
 
 
 def check(program, stored, scratch):

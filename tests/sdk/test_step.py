@@ -34,7 +34,8 @@ def test_a_factory_returns_the_sdks_own_class(sdk):
 def test_every_optimizer_with_replicas_and_an_overflow(sdk, mode, name):
     gradients = [GRADIENTS[0], GRADIENTS[1].copy()]
     gradients[1][5, 0] = INF
-    ipu_optim.expose_overflow(sdk.config.IPUConfig())  # Graph mode is traced before the system is configured.
+    config = sdk.config.IPUConfig()
+    ipu_optim.expose_overflow(config)  # Graph mode is traced before the system is configured.
     function = ipu_optim.get(name)(learning_rate=0.1, gradient_accumulation_count=2, loss_scale="dynamic")
     result = train(function, gradients, mode, initial=INITIAL, replicas=2, stages=3)
     for actual, start, gradient in zip(result.weights, INITIAL, gradients):

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any, Iterable, Mapping, NoReturn, Sequence
+from typing import Any, Iterable, NoReturn, Sequence
 
 import tensorflow as tf
 
+from ipu_optim import _compat
 from ipu_optim._compat import keras as compat
-from ipu_optim.adapters.keras.binding import Binding, function_from
+from ipu_optim.adapters.keras.binding import Binding
 from ipu_optim.errors import ConfigWarning
 
-_Base: Any = compat.self_scaling_base()
+_Base: Any = compat.version_2_base()
 _Schedule: Any = compat.keras.optimizers.schedules.LearningRateSchedule
 
 
@@ -24,7 +25,8 @@ class Optimizer(_Base):
 
     def __init__(self, function: Any) -> None:
         super().__init__(name="ipu_optim")
-        self._binding = self._track_trackable(Binding(function), "step")
+        self._binding = Binding(function)
+        _compat.track(self, "step", self._binding.saved.trackable)
 
     @property
     def optimizer_function(self) -> Any:
@@ -35,7 +37,7 @@ class Optimizer(_Base):
         """Return what to differentiate. `apply_gradients` unscales."""
         return (lambda: self.scale_loss(loss())) if callable(loss) else self._binding.scale_loss(loss)
 
-    get_scaled_loss = _transform_loss = scale_loss
+    get_scaled_loss = scale_loss
 
     def get_unscaled_gradients(self, grads: Iterable[Any]) -> list[Any]:
         """Return one micro-batch's true gradients, which `apply_gradients` expects from then on."""
@@ -52,14 +54,22 @@ class Optimizer(_Base):
         with tf.name_scope(name or "ipu_optim"):
             return self._binding.apply(self, grads_and_vars)
 
-    def _prepare(self, var_list: Any) -> NoReturn:
+    def _update_one_weight_at_a_time(self) -> NoReturn:
         raise TypeError(
             "A wrapper that updates one weight at a time cannot drive this optimizer. Remove the wrapper, or "
             "use_v2_gradient_accumulation_optimizer."
         )
 
-    def _create_all_weights(self, var_list: Sequence[Any]) -> None:
-        self._binding.build(var_list)
+    def _build_for(self, weights: Sequence[Any]) -> None:
+        self._binding.saved.build(weights)
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        saved = self._binding.saved
+        names = saved.names_for(weights)
+        if names and saved.weights:
+            saved.expect(names)
+            weights = list(saved.completed(dict(zip(names, weights))).values())
+        super().set_weights(weights)
 
     @property
     def loss_scale(self) -> tf.Tensor:
@@ -84,7 +94,7 @@ class Optimizer(_Base):
 
     @property
     def weights(self) -> list[tf.Variable]:
-        return list(self._binding.state.values())
+        return list(self._binding.saved.variables.values())
 
     def variables(self) -> list[tf.Variable]:
         return self.weights
@@ -98,17 +108,14 @@ class Optimizer(_Base):
             warnings.warn(message, ConfigWarning, stacklevel=2)
         return self._binding.get_config()
 
-    @classmethod
-    def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Optimizer:
-        with compat.keras.utils.custom_object_scope(custom_objects or {}):
-            optimizer = cls(function_from(config))
-        model = compat.model_being_loaded()
+    def _after_loading(self) -> None:
+        model, state = compat.model_being_loaded(), self._binding.saved
         saved = compat.revived_variables(getattr(model, "optimizer", None), "step")
-        if saved.keys() > optimizer._binding.state.keys():
-            optimizer._binding.build(model.trainable_variables)
+        if saved.keys() > state.variables.keys():
+            state.expect(list(saved))
+            state.build(model.trainable_variables)
         if saved:
-            optimizer._binding.load(saved)
-        return optimizer
+            state.load(saved)
 
 
 class _ScheduledRate(_Schedule):

@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from ipu_optim.factory import OptimizerFunction
+from ipu_optim.step.state import is_late_in, state_of
 from ipu_optim.training.errors import TrainingError
 from ipu_optim.training.newbob import Newbob
 from ipu_optim.training.storage.checkpoints import Checkpoint
@@ -31,11 +32,10 @@ class State:
         self.variables = {WEIGHTS + name: weight for name, weight in weights.items()}
         self._trained = [key for key, weight in self.variables.items() if weight.trainable and weight.dtype.is_floating]
         for name, weight in weights.items():
-            for slot in function.get_slot_names():
-                if function.get_slot(weight, slot) is not None:
-                    self.variables[f"{SLOTS}{name}/{slot}"] = function.get_slot(weight, slot)
-                    self._trained.append(f"{SLOTS}{name}/{slot}")
-        self.variables.update({SCALARS + name: scalar for name, scalar in function._scalars.items()})
+            for slot, variable in state_of(function).slots(weight).items():
+                self.variables[f"{SLOTS}{name}/{slot}"] = variable
+                self._trained.append(f"{SLOTS}{name}/{slot}")
+        self.variables.update({SCALARS + name: scalar for name, scalar in state_of(function).scalars.items()})
         if newbob:
             self.variables.update({"newbob/learning_rate": newbob.learning_rate, "newbob/state": newbob.state})
 
@@ -69,6 +69,12 @@ class State:
             del stored[f"{SCALARS}loss_scale"]
         for key in stored.keys() & self.variables.keys():
             self.variables[key].assign(stored[key])
+
+
+def late_in(checkpoint: Checkpoint) -> set[str]:
+    """Name the weights that began to train after the others, and so have optimizer scalars of their own."""
+    slots = [key[len(SLOTS) :].rpartition("/") for key in checkpoint.tensors if key.startswith(SLOTS)]
+    return {weight for weight, _, slot in slots if is_late_in([slot])}
 
 
 def misfit(name: str, stored: np.ndarray | None, variable: tf.Variable | None) -> str | None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Iterable, Mapping, Sequence
+from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -15,6 +16,9 @@ from ipu_optim._compat import unwrap
 from ipu_optim._compat.checkpoints import checkpointed_objects
 from ipu_optim.errors import ConfigError
 from ipu_optim.factory import OptimizerFunction
+from ipu_optim.step import windows
+from ipu_optim.step.restoring import algorithm_slots
+from ipu_optim.step.state import OptimizerState, is_founder_in, is_late_in, state_of, warn_of_inherited_age
 from ipu_optim.training.errors import TrainingError
 from ipu_optim.training.model import named
 from ipu_optim.training.storage import checkpoints, state
@@ -22,7 +26,6 @@ from ipu_optim.training.storage import checkpoints, state
 _SAVER_SLOTS = {"Momentum": "momentum", "Adam": "m", "Adam_1": "v"}
 _KERAS_LISTS = {"momentums": "momentum", "_momentums": "m", "_velocities": "v", "_velocity_hats": "vhat"}
 _KERAS_SCALARS = {"_iterations": "iter", "iterations": "iter", "_learning_rate": "learning_rate"}
-_FILLED_FROM_THE_WEIGHT = {"master", "average"}
 
 
 @dataclass
@@ -33,6 +36,9 @@ class _Layout:
     slots: dict[str, dict[str, str]] = field(default_factory=dict)
     """By the weight's key, and then by the slot's name."""
     scalars: dict[str, str] = field(default_factory=dict)
+
+    def slots_of(self, weight: str) -> dict[str, str]:
+        return self.slots.get(self.weights.get(weight, ""), {})
 
     @property
     def by_keras(self) -> bool:
@@ -68,31 +74,47 @@ def warm_start(
     given = variables if isinstance(variables, Mapping) else named([unwrap(variable) for variable in variables])
     weights = {name: unwrap(variable) for name, variable in given.items()}
     prefix = _prefix(Path(checkpoint))
+    with _opened(prefix) as (reader, layout):
+        keys = {name: layout.weights.get(name, "") for name in weights}
+        loads = [(name, weights[name], _get(reader, key)) for name, key in keys.items()]
+        _check(prefix, loads, f"Its variables are: {', '.join(sorted(layout.weights)[:40])}.")
+        if optimizer_function and any(key in layout.slots for key in keys.values()):
+            loads += _moments(reader, layout, state_of(optimizer_function), weights, prefix)
+    _compat.load_values([variable for _, variable, _ in loads], [value for _, _, value in loads], session)
+
+
+def late_weights(checkpoint: str, names: Iterable[str]) -> set[str]:
+    """Name the weights that will be younger than the others, once a checkpoint's moments are loaded."""
+    with _opened(_prefix(Path(checkpoint))) as (_, layout):
+        founders = {name: is_founder_in(layout.slots_of(name)) for name in names}
+    return {name for name, founder in founders.items() if not founder} if any(founders.values()) else set()
+
+
+@contextlib.contextmanager
+def _opened(prefix: Path) -> Iterator[tuple[Any, _Layout]]:
     try:
         with checkpoints.opened(prefix) as reader:
-            layout = _layout(reader)
-            keys = {name: layout.weights.get(name, "") for name in weights}
-            loads = [(name, weights[name], _get(reader, key)) for name, key in keys.items()]
-            _check(prefix, loads, f"Its variables are: {', '.join(sorted(layout.weights)[:40])}.")
-            if optimizer_function and any(key in layout.slots for key in keys.values()):
-                loads += _moments(reader, layout, optimizer_function, weights, prefix)
+            yield reader, _layout(reader)
     except (ConfigError, TrainingError):  # These derive from types that damage also raises.
         raise
     except checkpoints.DAMAGE as error:
         raise TrainingError(f"The checkpoint {prefix} cannot be read: {error}") from error
-    _compat.load_values([variable for _, variable, _ in loads], [value for _, _, value in loads], session)
 
 
 def _moments(
-    reader: Any, layout: _Layout, function: OptimizerFunction, weights: Mapping[str, tf.Variable], prefix: Path
+    reader: Any, layout: _Layout, optimizer: OptimizerState, weights: Mapping[str, tf.Variable], prefix: Path
 ) -> list[Any]:
-    stored = {name: layout.slots.get(layout.weights[name], {}) for name in weights}
-    if tf.executing_eagerly() and not function.get_slot_names():
-        function._create_state([weights[name] for name in weights if stored[name]], accumulators=False)
-    options = function._algorithm.values
+    stored = {name: layout.slots_of(name) for name in weights}
+    if any(optimizer.is_founder(weights[name]) and not is_founder_in(stored[name]) for name in weights):
+        warn_of_inherited_age("In eager mode, call warm_start before the update is traced. Or take the weights alone.")
+    for name, slots in stored.items():
+        optimizer.resume(weights[name], [slot for slot in slots if slot not in windows.NAMES])
+    if tf.executing_eagerly() and not optimizer.slot_names():
+        optimizer.create([weights[name] for name in weights if stored[name]], accumulators=False)
+    options = optimizer.spec.own_values
     loads: list[Any] = []
-    ours = set(function.get_slot_names()) - _FILLED_FROM_THE_WEIGHT
-    theirs = {slot for slots in stored.values() for slot in slots} - _FILLED_FROM_THE_WEIGHT
+    ours = algorithm_slots(optimizer.slot_names())
+    theirs = algorithm_slots(slot for slots in stored.values() for slot in slots)
     alone = "the weights alone (in a config, trainer.keep_moments: false)"
     fix = f"Choose the optimizer that wrote it, or take {alone}."
     understood = layout.by_us or theirs == {"momentum"} or theirs - {"vhat"} == {"m", "v"}
@@ -111,19 +133,18 @@ def _moments(
             raise state.does_not_fit(prefix, [problem], "Set rate_in_momentum, as Keras has it.")
         factor = -1 / float(rate)
     for name, weight in weights.items():
-        for slot in theirs.intersection(stored[name]):
-            variable = function.get_slot(weight, slot)
-            if variable is not None:
+        for slot, variable in optimizer.slots(weight).items():
+            if slot in stored[name] and (slot in theirs or is_late_in([slot])):
                 value = np.asarray(reader.get_tensor(stored[name][slot]))
                 loads.append(
                     (f"{name}/{slot}", variable, value if layout.by_us else _as_ours(value, variable, slot, factor))
                 )
 
-    for name, variable in function._scalars.items():
+    for name, variable in optimizer.algorithm_scalars.items():
         if name in ("beta1_power", "beta2_power") and layout.by_keras:
             updates = int(reader.get_tensor(layout.scalars["iter"]))
             loads.append((name, variable, np.asarray(options[name[:5]] ** (updates + 1), np.float32)))
-        elif not variable.name.startswith("ipu_optim/"):  # The algorithm's own scalars, not the step's counters.
+        else:
             loads.append((name, variable, _get(reader, layout.scalars.get(name, ""))))
     _check(prefix, loads, fix)
     return loads
@@ -171,8 +192,8 @@ def _layout(reader: Any) -> _Layout:
         elif by_trainer:
             kind, _, name = key.partition("/")
             {state.WEIGHTS: layout.weights, state.SCALARS: layout.scalars}.get(f"{kind}/", {})[name] = key
-        elif last in _SAVER_SLOTS and _weight_behind(owner, keys):
-            layout.slots.setdefault(_weight_behind(owner, keys), {})[_SAVER_SLOTS[last]] = key
+        elif (last in _SAVER_SLOTS or is_late_in([last])) and _weight_behind(owner, keys):
+            layout.slots.setdefault(_weight_behind(owner, keys), {})[_SAVER_SLOTS.get(last, last)] = key
         else:
             layout.weights[key] = key
             if last in ("beta1_power", "beta2_power", "applied_steps"):

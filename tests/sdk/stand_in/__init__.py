@@ -3,12 +3,14 @@
 import contextlib
 import importlib
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
 
 import ipu_optim
 from ipu_optim.backend import choice
+from ipu_optim.targets import overflow
 from tests import harness
 
 tensorflow_python = importlib.import_module("tensorflow.python")
@@ -29,7 +31,7 @@ def searched_in(folder, modules=None):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tensorflow_python, "__path__", [*tensorflow_python.__path__, str(folder)])
         patch.setattr(tensorflow_python, "ipu", (modules or {}).get(NAME), raising=False)
-        patch.setattr(sys.modules["ipu_optim.backend"], "_overflow_exposed", False)
+        patch.setattr(overflow, "_exposed", weakref.WeakValueDictionary())
         for variable in "IPU_OPTIM_BACKEND", "TF_POPLAR_FLAGS":
             patch.delenv(variable, raising=False)
         choice.cache_clear()

@@ -1,0 +1,42 @@
+"""Variables that a `tf.compat.v1.train.Saver` can restore from checkpoints which are older than they are.
+
+A `Saver` asks for all its variables by name in one op, which fails if one is missing. So the list of names is made
+to depend on the file: where that has none of the newer variables, each is read from an older one instead.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import Any, Sequence
+
+import tensorflow as tf
+from tensorflow.python.training.saving import saveable_object
+
+from ipu_optim._compat.variables import alias
+
+
+def restore_from_if_absent(variable: tf.Variable, older: tf.Variable, suffix: str) -> None:
+    """Let a `Saver` fill a graph's variable from `older`, if no name in a checkpoint ends as this one's does."""
+    entry = alias(variable, cls=_with_substitute(variable.__class__))
+    entry.specs = [saveable_object.SaveSpec(variable.read_value, "", variable.op.name, variable.dtype, variable.device)]
+    entry.substitute, entry.suffix = older.op.name, suffix
+    listed = variable.graph.get_collection_ref(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)
+    listed[:] = [entry if each is variable else each for each in listed]
+
+
+@functools.lru_cache(maxsize=None)
+def _with_substitute(cls: type) -> type:
+    return type(cls)(cls.__name__, (cls, _Substitutable), {})
+
+
+class _Substitutable(saveable_object.SaveableObject):
+    def restore(self, restored_tensors: Sequence[tf.Tensor], restored_shapes: Any) -> tf.Operation:
+        (value,) = restored_tensors
+        prefix, names = value.op.inputs[:2]
+        with tf.device(value.device):
+            # No op lists a checkpoint's names. Its index is not compressed, and shortens only their beginnings.
+            index = tf.io.read_file(prefix + ".index")
+            present = tf.strings.regex_full_match(index, rf"\C*{re.escape(self.suffix)}\C*")
+            value.op._update_input(1, tf.where(tf.equal(names, self.op.name) & ~present, self.substitute, names))
+        return self.assign(value, read_value=False)

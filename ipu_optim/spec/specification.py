@@ -1,0 +1,50 @@
+"""`Spec`: everything that an optimizer function is, without its state."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, Mapping
+
+from ipu_optim import schema
+from ipu_optim.spec import catalog
+from ipu_optim.spec.algorithm import Algorithm
+from ipu_optim.spec.options import Options
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Spec:
+    """Compares and hashes by content: data by value, and variables and functions by identity."""
+
+    algorithm: Algorithm
+    own_values: Mapping[str, Any]
+    """Those of the algorithm's own options."""
+    options: Options
+
+    @classmethod
+    def parse(cls, algorithm: Algorithm, given: Mapping[str, Any]) -> Spec:
+        values = schema.parse(algorithm.all_options, given, algorithm.name)
+        own = {option.name: values.pop(option.name) for option in algorithm.own_options}
+        return cls(algorithm, MappingProxyType(own), Options.resolve(values))
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Spec:
+        """Undo `to_config`."""
+        given = dict(config)
+        return cls.parse(catalog.find(given.pop("optimizer")), given)
+
+    def to_config(self) -> dict[str, Any]:
+        own = schema.changed(self.algorithm.own_options, self.own_values)
+        return {"optimizer": self.algorithm.name, **own, **self.options.to_config()}
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Spec):
+            return NotImplemented
+        return bool(schema.key_of(self.to_config()) == schema.key_of(other.to_config()))
+
+    def __hash__(self) -> int:
+        return hash(schema.key_of(self.to_config()))
+
+    def __repr__(self) -> str:
+        config = self.to_config()
+        return f"{config.pop('optimizer')}({', '.join(f'{key}={value!r}' for key, value in config.items())})"

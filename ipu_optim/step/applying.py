@@ -1,0 +1,76 @@
+"""From one call of `apply_gradients` to a step: the part that all adapters share."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable
+
+import tensorflow as tf
+
+from ipu_optim import _compat, replicas, schema
+from ipu_optim.replicas import parameter_servers, strategy
+from ipu_optim.step import accumulation, gradients
+from ipu_optim.step.state import OptimizerState
+from ipu_optim.step.step import Setting, Step, Supplied
+from ipu_optim.step.surroundings import Surroundings
+
+
+def apply_gradients(
+    state: OptimizerState,
+    grads_and_vars: Iterable[tuple[Any, Any]],
+    supplied: Supplied,
+    global_step: tf.Variable | None,
+    around: Surroundings,
+) -> tf.Operation:
+    step, options, outside = state.step(), state.spec.options, around.accumulation
+    given = gradients.collected(grads_and_vars, options, step.carrier)
+    count = 1 if outside else options.gradient_accumulation_count or 1
+    synchronous = around.synchronous_replicas
+    engine = replicas.current(around.target, synchronous, given.weights, step.counters.metrics["applied_steps"])
+    if isinstance(engine, parameter_servers.ServerReplicas):
+        _check_parameter_servers(step, supplied, count, bool(synchronous))
+    steps = {id(s): s for s in map(_compat.unwrap, (options.global_step, global_step)) if s is not None}
+    # Synchronous workers wait for their step to advance, so it also counts updates that are skipped.
+    clock = steps.pop(id(global_step)) if synchronous else None
+    setting = Setting(around, engine, list(steps.values()))
+
+    state.begin_training(given.weights)
+    call = step.windows.plan(given) if count > 1 else None
+    weights = call.weights if call else given.weights
+
+    def update(tensors: Any) -> tf.Operation:
+        values, total, outputs = tensors
+        ours = given._replace(values=values, total=total[0] if total else None)
+        step.function_for(weights, around.target)
+        if call:
+            return step.windows.add(call, ours, around, lambda sums: step.apply(sums, outputs, setting))
+        with tf.control_dependencies(accumulation.check_agreement(options, outside) if outside else []):
+            return step.apply(ours._replace(idle=()), outputs, setting)
+
+    tensors = given.values, [given.total] if options.weighted else [], dict(supplied)
+    if isinstance(engine, strategy.StrategyReplicas):
+        if outside:
+            raise ValueError(
+                "A pipeline's loop cannot run inside a mirrored strategy. Leave the strategy out: spare IPUs "
+                "become replicas, and ipu_optim.connect() joins processes."
+            )
+        return strategy.update_once(update, tensors, [*weights, *steps.values()])
+    done = update(tensors)
+    if clock is None:
+        return done
+    with tf.control_dependencies([done]):
+        return clock.assign_add(1, read_value=False)
+
+
+def _check_parameter_servers(step: Step, supplied: Supplied, count: int, synchronous: bool) -> None:
+    if count > 1:
+        problem = "workers would share the sums on the parameter servers. Use a larger batch, or more workers."
+        schema.refuse("gradient_accumulation_count", count, problem)
+    if step.options.dynamic_scale and not synchronous:
+        problem = (
+            "an asynchronous worker's gradients may have been scaled before another changed the scale. "
+            "Use a fixed scale with skip_nonfinite, or SyncReplicasOptimizer."
+        )
+        schema.refuse("loss_scale", "dynamic", problem)
+    if synchronous and set(supplied) - {"weight"}:
+        problem = "the update runs in the chief's background thread, away from any batch. Use a schedule."
+        schema.refuse("outputs", step.options.outputs, problem)

@@ -1,0 +1,94 @@
+"""Calling an algorithm's builder, and setting up what it returns as the options ask."""
+
+from __future__ import annotations
+
+import warnings
+
+import tensorflow as tf
+from typing_extensions import TypeAlias
+
+from ipu_optim import _compat, schema
+from ipu_optim.device.numbers import FLOAT_TYPES
+from ipu_optim.errors import ConfigWarning, suggest
+from ipu_optim.spec.specification import Spec
+from ipu_optim.step import rule as rules
+from ipu_optim.step.rule import UpdateRule
+from ipu_optim.targets import Target
+
+Optimizer: TypeAlias = tf.compat.v1.train.Optimizer
+
+
+def build(spec: Spec, rate: tf.Tensor, target: Target) -> Optimizer:
+    """Return the optimizer for this rate, set up for the precision that the options ask for."""
+    optimizer = _call_builder(spec, rate)
+    (_set_up_rule if isinstance(optimizer, UpdateRule) else _set_up_stock)(optimizer, spec, target)
+    return optimizer
+
+
+def updates_each_weight_alone(optimizer: Optimizer) -> bool:
+    return type(optimizer).apply_gradients is Optimizer.apply_gradients
+
+
+def slot_names(spec: Spec) -> set[str]:
+    """Return the names of the algorithm's slots, without creating any state. A stock one has to be tried out."""
+    with tf.Graph().as_default(), _compat.sole_variable_creator(lambda create, **kwargs: create(**kwargs)):
+        optimizer = _call_builder(spec, tf.constant(1.0))
+        if isinstance(optimizer, UpdateRule):
+            return set(rules.declared_slots(optimizer))
+        optimizer.apply_gradients([(tf.ones([1, 1]), tf.Variable([[0.0]]))])
+        return set(optimizer.get_slot_names())
+
+
+def _call_builder(spec: Spec, rate: tf.Tensor) -> Optimizer:
+    algorithm, options = spec.algorithm, spec.options
+    if algorithm.decays and options.exclude_from_weight_decay and len(algorithm.decay_options) == 1:
+        problem = f"{algorithm.name} decays weights itself: give its builder this parameter too."
+        schema.refuse("exclude_from_weight_decay", options.exclude_from_weight_decay, problem)
+    decay = {key: getattr(options, key) for key in algorithm.decay_options}
+    optimizer = algorithm.builder(rate, **spec.own_values, **decay)
+    if not isinstance(optimizer, tf.compat.v1.train.Optimizer):
+        raise TypeError(
+            f"The builder of {algorithm.name!r} returned a {type(optimizer).__name__}. Return a "
+            "tf.compat.v1.train.Optimizer or an ipu_optim.UpdateRule; a pipeline refuses Keras optimizers."
+        )
+    return optimizer
+
+
+def _set_up_rule(rule: UpdateRule, spec: Spec, target: Target) -> None:
+    slots, chosen = rules.declared_slots(rule), spec.options.state_dtype
+    usual, named = (chosen, {}) if isinstance(chosen, str) else ("float32", chosen)
+    for name in set(named) - set(slots):
+        problem = f"{spec.algorithm.name} has no such slot (it has {', '.join(slots) or 'none'}).{suggest(name, slots)}"
+        schema.refuse(f"state_dtype.{name}", named[name], problem)
+    dtypes = {name: named.get(name) or slot.dtype or usual for name, slot in slots.items()}
+    for dtype in set(dtypes.values()) - set(FLOAT_TYPES) if target.is_ipu else ():
+        schema.refuse("state_dtype", dtype, "an IPU has no such type. Use float16 or float32.")
+    rules.set_up(rule, dtypes, target.outlined if spec.options.outline_updates else None)
+
+
+def _set_up_stock(optimizer: Optimizer, spec: Spec, target: Target) -> None:
+    name, options = spec.algorithm.name, spec.options
+    fix = "Write it as an ipu_optim.UpdateRule, or remove this option."
+    # Its kernels work on variables in place, and compiled code cannot create float32 ones for the moment.
+    if set(tf.nest.flatten(options.state_dtype)) - {"float32"}:
+        problem = f"{name} computes in the dtype of its state, and 16 bits are too few for that. {fix}"
+        schema.refuse("state_dtype", options.state_dtype, problem)
+    if options.outline_updates:
+        if not updates_each_weight_alone(optimizer):
+            problem = f"{name} overrides apply_gradients, so it has no update per weight. {fix}"
+            schema.refuse("outline_updates", True, problem)
+        _compat.wrap_weight_update(optimizer, lambda apply: _outlined(apply, target))
+    if type(optimizer).compute_gradients.__qualname__.split(".")[0] not in ("Optimizer", "IpuOptimizer"):
+        message = f"The compute_gradients of {name!r} is never called. Move its work to apply_gradients."
+        warnings.warn(message, ConfigWarning, stacklevel=2)
+
+
+def _outlined(apply: _compat.WeightUpdate, target: Target) -> _compat.WeightUpdate:
+    def apply_outlined(grad: tf.Tensor, handle: tf.Variable) -> tf.Operation:
+        def update(gradient: tf.Tensor) -> tf.Tensor:
+            with tf.control_dependencies([apply(gradient, handle)]):
+                return tf.identity(True)
+
+        return tf.group(target.outlined(update)(grad))
+
+    return apply_outlined

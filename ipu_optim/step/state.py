@@ -1,0 +1,199 @@
+"""`OptimizerState`, which owns every variable of an optimizer. It has identity, where its `Spec` has only a value."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from typing import Any, Collection, Iterable, Mapping, Sequence
+
+import tensorflow as tf
+
+from ipu_optim import _compat, targets
+from ipu_optim.errors import ConfigWarning
+from ipu_optim.spec.specification import Spec
+from ipu_optim.step import moving_average, restoring, variables, windows
+from ipu_optim.step.step import Step
+from ipu_optim.step.store import PER_WEIGHT, Store
+
+
+class StateOwner(_compat.SavedWithSlots, _compat.TracedByIdentity):
+    """What users hold a state by: the object that goes into a checkpoint, or into a `tf.function`."""
+
+    def __init__(self, spec: Spec) -> None:
+        self._state = OptimizerState(spec, self)
+        _compat.SavedWithSlots.__init__(self, self._state)
+        _compat.TracedByIdentity.__init__(self)
+
+
+def state_of(owner: StateOwner) -> OptimizerState:
+    """The rest of the package reaches a state through this, so that the public class does not show it."""
+    return owner._state
+
+
+class OptimizerState:
+    """There is one set of variables for each graph that the optimizer is used in, and one for eager mode."""
+
+    def __init__(self, spec: Spec, owner: StateOwner) -> None:
+        self.spec, self.owner = spec, owner
+        self._store = Store(functools.partial(_compat.restore_by_name, owner))
+        self._steps: dict[tf.Graph | None, Step] = {}
+        self._saved: _compat.SavedObject | None = None
+        self._unfit: set[str] = set()
+
+    # Making updates
+
+    def step(self) -> Step:
+        graph = _compat.root_graph()
+        if graph not in self._steps:
+            self._steps[graph] = Step(self.spec, self._store)
+        return self._steps[graph]
+
+    def begin_training(self, weights: Sequence[tf.Variable]) -> None:
+        """Take note that these weights have gradients now."""
+        self._store.release(weights)
+        self.step().update.ages.settle(weights)
+
+    def create(self, weights: Sequence[tf.Variable], *, accumulators: bool) -> None:
+        """Create the state that the first update of these weights would."""
+        step = self.step()
+        for weight in weights:
+            variables.check_supported(weight)
+        if weights:
+            step.function_for(weights, targets.current())
+        if weights and accumulators and (self.spec.options.gradient_accumulation_count or 1) > 1:
+            step.windows.create(weights)
+
+    def scalar(self, name: str, value: float = 0, dtype: tf.DType = tf.float32) -> tf.Variable:
+        """Return a scalar that an adapter keeps beside the step's, which is created if need be."""
+        return self._store.scalar(name, value, dtype)
+
+    # Reading
+
+    @property
+    def is_unused(self) -> bool:
+        return not (self._steps or self._store.has_waiting_values)
+
+    @property
+    def scalars(self) -> Mapping[str, tf.Variable]:
+        return self._store.scalars
+
+    @property
+    def algorithm_scalars(self) -> Mapping[str, tf.Variable]:
+        """Those that the algorithm has made, such as `beta1_power`."""
+        return {name: scalar for name, scalar in self.scalars.items() if not self._store.is_the_steps(name)}
+
+    def slot_names(self) -> list[str]:
+        return sorted({name for _, slots in self._store.saved_slots() for name in slots})
+
+    def slot(self, weight: Any, name: str) -> tf.Variable | None:
+        return self._store.saved_slot(_compat.unwrap(weight), name)
+
+    def slots(self, weight: Any) -> dict[str, tf.Variable]:
+        """Return all of a weight's state, in the order of the names."""
+        found = {name: self.slot(weight, name) for name in sorted(self._store.slots_of(_compat.unwrap(weight)))}
+        return {name: slot for name, slot in found.items() if slot is not None}
+
+    def variables(self) -> list[tf.Variable]:
+        self._complete()
+        return self._store.variables()
+
+    def metrics(self) -> dict[str, tf.Variable]:
+        return dict(self._step_in_use().counters.metrics)
+
+    def averages(self, graph: tf.Graph | None) -> list[tuple[tf.Variable, tf.Variable]]:
+        """Return each weight with its moving average, in this graph if the optimizer is used there."""
+        self._complete()
+        step = self._steps[graph] if graph and graph in self._steps else self._step_in_use()
+        return [(weight, self._store.slots_of(weight)[moving_average.SLOT]) for weight in step.update.weights]
+
+    def _step_in_use(self) -> Step:
+        """Return the current graph's step, or, when asked from outside the graph that was built, that one's."""
+        graph = _compat.root_graph()
+        outside = graph is None or graph.version == 0
+        if graph not in self._steps and self._steps and outside:
+            return next(reversed(self._steps.values()))
+        return self.step()
+
+    # Saving and restoring
+
+    def resume(self, weight: tf.Variable, slots: Iterable[str]) -> None:
+        """Say which slots a saved state has for a weight, before its values are loaded by any means.
+
+        They show whether the weight has scalars or a window of its own, which its variables are then made to match.
+        """
+        step, slots = self.step(), list(slots)
+        if is_late_in(slots) or is_founder_in(slots):
+            step.update.ages.settle([weight], late=is_late_in(slots))
+        for name in slots:
+            step.windows.resume(weight, name)
+
+    def start_apart(self, weights: Sequence[tf.Variable]) -> None:
+        """Give these weights fresh scalars of their own, since the others will go on from a saved state."""
+        self.step().update.ages.settle(weights, late=True)
+
+    def has_age(self, weight: tf.Variable) -> bool:
+        """Whether it is settled which scalars this weight takes."""
+        return self.step().update.ages.is_settled(weight)
+
+    def is_founder(self, weight: tf.Variable) -> bool:
+        """Whether an update has been built in which this weight takes the algorithm's shared scalars."""
+        return self.has_age(weight) and not self.step().update.ages.is_late(weight) and bool(self.algorithm_scalars)
+
+    @property
+    def label(self) -> str:
+        return self.spec.algorithm.name
+
+    def saved_variables(self) -> Mapping[str, tf.Variable]:
+        self._complete()
+        return self.scalars
+
+    def begin_restore(self, saved: _compat.SavedObject) -> None:
+        self._saved, self._unfit = (
+            saved,
+            restoring.unfit(self.spec, saved, set().union(*saved.slots_by_weight.values())),
+        )
+        founders = sum(is_founder_in(slots - self._unfit) for slots in saved.slots_by_weight.values())
+        if founders and self.algorithm_scalars and self._step_in_use().update.ages.founders > founders:
+            warn_of_inherited_age(f"Restore before the first update of {self.label} is built.")
+
+    def restore(self, name: str, value: _compat.SavedValue, weight: Any = None) -> None:
+        assert self._saved
+        if name in self._unfit:
+            return
+        if weight is not None:
+            weight, slots = _compat.unwrap(weight), self._saved.slots_beside(value)
+            if _compat.graph_of(weight) is _compat.root_graph():
+                self.resume(weight, slots - self._unfit)
+            self._fill_own_scalars(weight, self._saved, slots)
+        self._store.restore(name, value, weight)
+
+    def _fill_own_scalars(self, weight: tf.Variable, saved: _compat.SavedObject, slots: set[str]) -> None:
+        """A weight that has scalars of its own here, but shared them when it was saved, takes the shared values."""
+        for name in saved.names:
+            own = self._store.slots_of(weight).get(name + PER_WEIGHT)
+            if own is not None and name + PER_WEIGHT not in slots and name not in self._unfit:
+                saved.copy_into(name, own)
+
+    def _complete(self) -> None:
+        """Give restored values their variables before the first update, so that they can be read or saved again."""
+        if tf.executing_eagerly() and set(self._steps) <= {None} and self._store.has_waiting_values:
+            carrier, waiting = self.step().carrier, self._store.waiting_slots()
+            weights = {id(weight): weight for weight, _ in waiting if weight is not carrier}
+            self.create(list(weights.values()), accumulators=any(name == windows.SLOT for _, name in waiting))
+
+
+def is_late_in(slots: Collection[str]) -> bool:
+    """Tell from the names of a weight's saved slots whether it has the algorithm's scalars for itself."""
+    return any(name.endswith(PER_WEIGHT) and name not in windows.BOOKKEEPING for name in slots)
+
+
+def is_founder_in(slots: Collection[str]) -> bool:
+    return bool(restoring.algorithm_slots(slots)) and not is_late_in(slots)
+
+
+def warn_of_inherited_age(fix: str) -> None:
+    message = (
+        "Some weights have no optimizer state in the checkpoint, or started later than the others. The update that "
+        f"is built already gives them the others' bias correction, so their first steps may be too large. {fix}"
+    )
+    warnings.warn(message, ConfigWarning, stacklevel=3)

@@ -1,0 +1,93 @@
+"""A checkpoint that is restored under other options. Unless a test says otherwise: rate 1, gradient 1, from 0."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from numpy.testing import assert_allclose
+
+from ipu_optim import ConfigWarning, adam, adamw, sgd, sgdm
+from tests.keras_optimizer.networks import fit, network
+from tests.test_sharing import Loop, looping
+
+v1 = tf.compat.v1
+RELEASED = Path(__file__).parent / "released" / "format-1" / "sdk-like"
+
+
+def resumed(first, before, second, after, folder, style="eager", **outputs):
+    """Train with one function, restore into another, and return the weight after more micro-batches."""
+    for function, gradients in (first, before), (second, after):
+        with looping(style) as loop:
+            weight = tf.Variable(0.0, name="w")
+            update = loop.build(function, [weight], **(outputs if "outputs" in function.to_config() else {}))
+            checkpoint, prefix = tf.train.Checkpoint(w=weight, optimizer=function), str(folder / "state")
+            loop.start()
+            if function is second:
+                v1.train.Saver().restore(loop.session, prefix) if loop.session else checkpoint.read(
+                    prefix
+                ).expect_partial()
+            list(map(update, gradients))
+            if function is first:
+                v1.train.Saver().save(loop.session, prefix) if loop.session else checkpoint.write(prefix)
+            (value,) = loop.read([weight])
+    return value
+
+
+@pytest.mark.parametrize("style", ["eager", "graph"])
+@pytest.mark.parametrize(("old", "new"), [(1024, 8), (1024, 1), (1, 8), (8, {"initial": 64})])
+def test_another_loss_scale_inside_a_window(old, new, style, tmp_path):
+    first, second = (sgd(1, gradient_accumulation_count=2, loss_scale=scale) for scale in (old, new))
+    style = "eager" if isinstance(new, dict) else style  # Saver cannot fill in a dynamic scale's further variables.
+    assert resumed(first, [1], second, [3, 4, 6], tmp_path, style) == -7
+
+
+@pytest.mark.parametrize("style", ["eager", "graph"])
+@pytest.mark.parametrize(("count", "after", "right"), [(2, [6], -3), (3, [6, 1, 1, 1], -4), (5, [6, 8], -4)])
+def test_another_count_inside_a_window(count, after, right, style, tmp_path):
+    first, second = (sgd(1, gradient_accumulation_count=each) for each in (4, count))
+    assert_allclose(resumed(first, [1, 2, 3], second, after, tmp_path, style), right, rtol=1e-6)
+
+
+def test_a_window_that_cannot_go_on_is_reported(tmp_path):
+    with pytest.warns(ConfigWarning, match="3 micro-batches .* gradient_accumulation_count is now unset"):
+        assert resumed(sgd(1, gradient_accumulation_count=4), [9] * 3, sgd(1), [1], tmp_path) == -1
+    weighted = sgd(1, gradient_accumulation_count=2, outputs=("loss", "weight"))
+    with pytest.warns(ConfigWarning, match="outputs now has no 'weight'"):
+        assert resumed(weighted, [9], sgd(1, gradient_accumulation_count=2), [1, 1], tmp_path, weight=tf.identity) == -1
+
+
+def test_another_algorithms_state_is_not_loaded(tmp_path):
+    function = adam(lambda step: 1 / (1 + step))
+    with pytest.warns(ConfigWarning, match="state of sgdm, but this optimizer is adam"):
+        assert_allclose(resumed(sgdm(1), [1, 1], function, [1], tmp_path), -2.9 - 1, rtol=1e-4)
+    assert function.metrics["applied_steps"].numpy() == 1
+
+
+def test_the_algorithm_of_a_format_1_checkpoint_is_told_by_its_slots():
+    function, weights = adam(1), [tf.Variable(np.zeros(2, dtype)) for dtype in (np.float16, np.float32)]
+    with pytest.warns(ConfigWarning, match="state of lars or sgdm, but this optimizer is adam"):
+        checkpoint = tf.train.Checkpoint(weights=weights, optimizer=function)
+        checkpoint.read(str(RELEASED / "checkpoint_weighted" / "state")).expect_partial()
+    assert function.metrics["applied_steps"].numpy() == 0
+
+
+def test_an_algorithm_with_the_same_slots_goes_on(tmp_path):
+    with pytest.warns(ConfigWarning, match="is adam's. This optimizer is adamw"):
+        ours = resumed(adam(1), [1, 3], adamw(1), [-2], tmp_path)
+    weight = tf.Variable(0.0)
+    list(map(Loop("eager").build(adam(1), [weight]), [1, 3, -2]))
+    assert_allclose(ours, weight.numpy(), rtol=1e-6)
+
+
+def test_another_algorithms_state_is_not_loaded_into_keras(tmp_path):
+    def checkpoint(model):
+        return tf.train.Checkpoint(model=model, optimizer=model.optimizer)
+
+    first, second, fresh = (network(factory(0.1).keras_optimizer()) for factory in (sgdm, adam, adam))
+    fit(first)
+    with pytest.warns(ConfigWarning, match="state of sgdm, but this optimizer is adam"):
+        checkpoint(second).read(checkpoint(first).write(str(tmp_path / "state"))).expect_partial()
+    fresh.set_weights(first.get_weights())
+    assert_allclose(fit(second), fit(fresh), atol=1e-6)
+    assert int(second.optimizer.iterations) == 4
