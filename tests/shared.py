@@ -16,14 +16,28 @@ SHARED = ROOT.parent / "shared"
 FULL = bool(os.environ.get("IPU_OPTIM_FULL_CHECKS"))
 """Runs the checks that take minutes at their full size."""
 full = pytest.mark.skipif(not FULL, reason="takes minutes: set IPU_OPTIM_FULL_CHECKS=1")
+_HAS_SHARED = (SHARED / "reference").is_dir()
 needs_shared = pytest.mark.skipif(
-    not (SHARED / "reference").is_dir(), reason="needs the reference data in a folder 'shared' beside the checkout"
+    not _HAS_SHARED, reason="needs the reference data in a folder 'shared' beside the checkout"
 )
 
 
 def reference(name, default=None):
     path = SHARED / "reference" / name
     return json.loads(path.read_text()) if path.exists() else default
+
+
+def cases(found, count):
+    """Parameters that come from the reference data. Without it there are as many, which show as skipped."""
+    if not _HAS_SHARED:
+        return [pytest.param(None, id=f"case{number}", marks=needs_shared) for number in range(count)]
+    found = list(found)
+    assert len(found) == count, f"The reference data gives {len(found)} cases. Correct the count."
+    return found
+
+
+def newbob_cases():
+    return cases((pytest.param(case, id=case["name"]) for case in reference("newbob.json", [])), 21)
 
 
 def python(*args, check=True, **kwargs):

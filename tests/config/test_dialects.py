@@ -14,7 +14,7 @@ from ipu_optim.config.overrides import apply_settings
 from ipu_optim.training import newbob
 from tests.config.samples import BERT, CNNS, CONFORMER, DEEPMD, GARDEN, OPTIMIZER_CONFIG, RETURNN
 from tests.harness import train
-from tests.shared import needs_shared, reference
+from tests.shared import newbob_cases
 
 pytestmark = pytest.mark.filterwarnings("error::ipu_optim.ConfigWarning")
 
@@ -158,8 +158,7 @@ def test_returnns_newbob_is_the_trainers():
     assert load(RETURNN).sections == {"trainer": {"epochs": 20, "newbob": rule}}
 
 
-@needs_shared
-@pytest.mark.parametrize("case", [pytest.param(case, id=case["name"]) for case in reference("newbob.json", [])])
+@pytest.mark.parametrize("case", newbob_cases())
 def test_translated_newbob_gives_returnns_rates(case):
     config = load(case["settings"]).to_config()
     rule, history = newbob.parse("newbob", config["trainer"]["newbob"]), []

@@ -13,7 +13,7 @@ from ipu_optim.config.loading import load
 from ipu_optim.factory import spec_of
 from ipu_optim.spec import rate
 from tests.harness import train
-from tests.shared import SHARED, needs_shared, reference
+from tests.shared import SHARED, cases, needs_shared, reference
 
 pytestmark = needs_shared
 ENTRIES = {e.get("key") or e.get("id") or e["file"].split("configs/", 1)[1]: e for e in reference("schedules.json", [])}
@@ -30,6 +30,7 @@ HELD = {
     },
 }
 """From this step upstream gives NaN or rises again, and we hold the last rate."""
+each_with_rates = pytest.mark.parametrize("name", cases(WITH_RATES, 70))
 
 
 def source_of(entry):
@@ -53,7 +54,7 @@ def test_the_reference_is_whole():
     assert (len(WITH_RATES), len(WITHOUT)) == (70, 8)
 
 
-@pytest.mark.parametrize("name", WITH_RATES)
+@each_with_rates
 def test_rates(name):
     entry, result = ENTRIES[name], loaded(name)
     assert result.dialect == entry["dialect"]
@@ -123,7 +124,7 @@ def expected_options(entry):
     return {**ours, **{renamed.get(key, key): value for key, value in theirs.items() if key not in irrelevant}}
 
 
-@pytest.mark.parametrize("name", WITH_RATES)
+@each_with_rates
 def test_optimizer(name):
     entry = ENTRIES[name]
     if entry["optimizer"]["name"] in REPLACEMENTS:
@@ -145,7 +146,9 @@ def test_optimizer(name):
             assert actual[key] == (pytest.approx(value, rel=1e-12) if isinstance(value, float) else value), key
 
 
-@pytest.mark.parametrize("name", [name for name in WITH_RATES if ENTRIES[name].get("differs_under_experiment")])
+@pytest.mark.parametrize(
+    "name", cases([name for name in WITH_RATES if ENTRIES[name].get("differs_under_experiment")], 5)
+)
 def test_a_complete_file_changes_on_its_experiment(name):
     entry = ENTRIES[name]
     changed = {**entry, **entry["differs_under_experiment"]}
@@ -157,7 +160,7 @@ def test_a_complete_file_changes_on_its_experiment(name):
     assert spec_of(function).options.weight_decay == expected.get("weight_decay", 0)
 
 
-@pytest.mark.parametrize("name", WITHOUT)
+@pytest.mark.parametrize("name", cases(WITHOUT, 8))
 def test_a_file_that_trains_nothing_says_what_is_missing(name):
     entry = ENTRIES[name]
     with pytest.raises(ConfigError, match=" missing") as caught:
@@ -167,7 +170,7 @@ def test_a_file_that_trains_nothing_says_what_is_missing(name):
         assert missing in str(caught.value)
 
 
-@pytest.mark.parametrize("name", [name for name in WITH_RATES if ENTRIES[name]["status"] != "complete"])
+@pytest.mark.parametrize("name", cases([name for name in WITH_RATES if ENTRIES[name]["status"] != "complete"], 29))
 def test_a_file_that_lacks_something_says_what_to_pass(name):
     entry = ENTRIES[name]
     (argument,) = entry.get("inputs", ["base"])
@@ -175,7 +178,7 @@ def test_a_file_that_lacks_something_says_what_to_pass(name):
         ipu_optim.from_config(source_of(entry), key=entry.get("key"))
 
 
-@pytest.mark.parametrize("name", WITH_RATES)
+@each_with_rates
 def test_convert_then_from_config_gives_an_equal_function(name, tmp_path):
     entry, options = ENTRIES[name], []
     arguments = {**arguments_of(entry), "file": source_of(entry)}
@@ -192,7 +195,7 @@ def test_convert_then_from_config_gives_an_equal_function(name, tmp_path):
     assert (again.dialect, again.function, again.warnings) == ("native", loaded(name).function, [])
 
 
-@pytest.mark.parametrize("name", WITH_RATES)
+@each_with_rates
 def test_trains_a_step(name):
     """On one replica, with two micro-batches, and past the start of the warm-up, where the rate may be 0."""
     entry = ENTRIES[name]

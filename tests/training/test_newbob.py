@@ -8,7 +8,7 @@ import ipu_optim
 from ipu_optim.config.translation import translate
 from ipu_optim.training import Newbob
 from tests.harness import Runner
-from tests.shared import needs_shared, reference
+from tests.shared import newbob_cases
 from tests.training.tasks import assert_close, log, numpy_adam, run
 
 
@@ -16,8 +16,7 @@ def rates(newbob, scores):
     return [newbob.history()[0]["learning_rate"], *map(newbob.update, scores)]
 
 
-@needs_shared
-@pytest.mark.parametrize("case", [pytest.param(case, id=case["name"]) for case in reference("newbob.json", [])])
+@pytest.mark.parametrize("case", newbob_cases())
 def test_rates_equal_returnns(case):
     translation = translate(case["settings"], dialect="returnn")
     newbob = Newbob(translation.options["learning_rate"], **translation.sections["trainer"]["newbob"])
