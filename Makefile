@@ -4,16 +4,22 @@ PYTHON ?= python3
 VENV ?= .venv
 TENSORFLOW ?=
 BIN := $(VENV)/bin
+SHORT := tests/keras_optimizer tests/test_keras_layers.py tests/released tests/test_state.py tests/test_step.py \
+	tests/cpu/test_pipeline.py tests/training/test_checkpoints.py -k 'not kills_at_random'
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test lint bench stubs
+.PHONY: demo test test-short lint bench stubs
 
 demo: $(VENV)/extra-examples
 	$(BIN)/python examples/digits.py $(ARGS)
 
 test: $(VENV)/extra-test
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 $(ARGS)
+
+# What depends most on the version of TensorFlow or Keras, for the versions in between the two main ones.
+test-short: $(VENV)/extra-test
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 $(SHORT) $(ARGS)
 
 lint: $(VENV)/extra-lint
 	$(BIN)/ruff check .
