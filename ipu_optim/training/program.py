@@ -14,12 +14,18 @@ from ipu_optim.targets.overflow import expose_overflow
 from ipu_optim.training.task import Task
 
 _ALSO_FOR_INFERENCE = ("device_mapping", "forward_propagation_stages_poplar_options", "offload_weights")
+_SUM_BUFFER_BYTES = 8 * 2**20
+"""The compiler gathers an IPU's sums over replicas until they reach this size, and exchanges them as one.
+
+At its default of 0 it gathers none. The results are live together, so this stays near 1% of an IPU's memory.
+"""
 
 
 def ipu_config(task: Task, replicas: int) -> Any:
     """Return a config that selects the IPUs which the stages need, once for each replica."""
     config = api().config.IPUConfig()
     config.auto_select_ipus = replicas * replication.ipus_per_replica(int(max(_mapping(task))))
+    config.optimizations.maximum_cross_replica_sum_buffer_size = _SUM_BUFFER_BYTES
     if task.configure:
         task.configure(config)
     return config
