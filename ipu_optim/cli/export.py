@@ -12,12 +12,13 @@ from ipu_optim.cli._errors import user_errors
 
 @click.command()
 @click.argument("run_dir", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option("--best", is_flag=True, help="Take the checkpoint with the best validation score.")
-@click.option("--all", "everything", is_flag=True, help="Print the optimizer's state too.")
-def export(run_dir: Path, best: bool, everything: bool) -> None:
+@click.option("--best", is_flag=True, help="Print the weights that had the best validation score.")
+@click.option("--raw", is_flag=True, help="With --best, print the trained weights and not their moving average.")
+@click.option("--all", "everything", is_flag=True, help="Print everything as it is stored, with the optimizer's state.")
+def export(run_dir: Path, best: bool, raw: bool, everything: bool) -> None:
     """Print the newest weights of a run as text, with every digit that it takes to read them back exactly."""
     from ipu_optim.training.storage.checkpoints import Checkpoints
-    from ipu_optim.training.storage.state import WEIGHTS
+    from ipu_optim.training.storage.state import WEIGHTS, scored_weights
 
     with user_errors():
         checkpoints = Checkpoints(run_dir)
@@ -26,7 +27,8 @@ def export(run_dir: Path, best: bool, everything: bool) -> None:
         missing = "checkpoint with a validation score" if best and checkpoints.paths() else "checkpoint"
         raise click.ClickException(f"{run_dir} has no {missing}. Give the --run-dir of a run that has saved one.")
     click.echo(f"# step {checkpoint.record.step}")
-    for key, value in checkpoint.tensors.items():
+    tensors = scored_weights(checkpoint) if best and not (raw or everything) else checkpoint.tensors
+    for key, value in tensors.items():
         if everything or key.startswith(WEIGHTS):
             for line in _lines(key if everything else key[len(WEIGHTS) :], value):
                 click.echo(line)

@@ -22,16 +22,26 @@ from ipu_optim.schema import Count, convert, refuse
 from ipu_optim.step.state import state_of
 from ipu_optim.training import program, settings, task
 from ipu_optim.training.data import Data, Share
+from ipu_optim.training.epochs import Clock, rate_follows_epochs
 from ipu_optim.training.model import Model
 from ipu_optim.training.newbob import Newbob
 from ipu_optim.training.storage.state import State
 
 
 class Assembly:
-    """Everything that a run needs, set up to go on from `step`, after `position` examples."""
+    """Everything that a run needs, set up to go on from `step`, after `position` examples.
+
+    `clock` is that of the run so far, or None for a new run.
+    """
 
     def __init__(
-        self, config: Mapping[str, Any], translation: Translation, workers: Workers, step: int, position: int
+        self,
+        config: Mapping[str, Any],
+        translation: Translation,
+        workers: Workers,
+        step: int,
+        position: int,
+        clock: Clock | None,
     ) -> None:
         self.options = options = settings.trainer_options(config)
         self.strategy = api().ipu_strategy.IPUStrategy(enable_dataset_iterators=False)
@@ -53,7 +63,9 @@ class Assembly:
         share = Share(workers.index, workers.count, replicas // workers.count)
         self.data = Data(self.task, options.seed, share, options.validation_steps)
         validates = self.task.validation is not None
-        self.plan = settings.Plan.of(options, self.data.num_examples, self.examples_per_step, validates)
+        new = Clock.new(self.data.num_examples, self.examples_per_step)
+        self.clock = clock.resumed(step, new.epoch) if clock else new
+        self.plan = settings.Plan.of(options, self.clock.epoch, self.clock.shift, validates=validates)
         self.loop = self.plan.loop(step)
 
         with self.strategy.scope():
@@ -97,11 +109,14 @@ class Assembly:
         stated = [stated] if isinstance(stated, str) else stated
         if not isinstance(stated, (list, tuple)) or list(stated) != outputs[: len(stated)]:
             refuse("outputs", stated, f"the task's outputs are {list(self.task.outputs)}. Leave this to the task.")
+        clock, epochs = self.clock, self.options.epochs
         lengths = {
-            "total_steps": self.plan.total,
-            "num_examples": self.plan.epoch * self.examples_per_step,  # So that a schedule's epochs are the trainer's.
-            "batch_size": self.examples_per_step,
+            "total_steps": max(1, round(epochs * clock.first_epoch)) if epochs else self.plan.total,
+            "num_examples": clock.first_epoch * clock.first_examples_per_step,  # So its epochs are the trainer's.
+            "batch_size": clock.first_examples_per_step,
         }
+        if given.get("batch_size") == self.examples_per_step:  # The user has kept it up to date.
+            del given["batch_size"]
         rate = {"learning_rate": self.newbob.learning_rate} if self.newbob else {}
         native = {**lengths, **given, "outputs": outputs, **rate}
         loaded = loading.build(translation._replace(options=native, warnings=[]))  # Its own were given on reading.
@@ -109,6 +124,10 @@ class Assembly:
             warnings.warn(message, ConfigWarning, stacklevel=2)
         self.function = loaded.function
         options = spec_of(self.function).options
+        if clock.has_changed and rate_follows_epochs(given, ends_in_epochs=bool(epochs) and "total_steps" not in given):
+            paced = {key: value for key, value in native.items() if key not in ("warmup", "warmup_steps", "first_step")}
+            paced["learning_rate"] = clock.paced(options)
+            self.function = loading.build(translation._replace(options=paced)).function
         self.skips, self.averages = options.skips, bool(options.moving_average)
         if self.options.allow_nonfinite_loss and not self.skips:
             refuse("trainer.allow_nonfinite_loss", True, "such a step would ruin the weights. Set skip_nonfinite too.")

@@ -7,6 +7,7 @@ import math
 import os
 import signal
 import time
+import warnings
 from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple, NoReturn
 
@@ -20,7 +21,8 @@ from ipu_optim.replicas.workers import Workers, connect
 from ipu_optim.training import debugging, notices, reporting
 from ipu_optim.training import settings as configs
 from ipu_optim.training.assembly import Assembly
-from ipu_optim.training.cluster.agreement import gathered, together
+from ipu_optim.training.cluster.agreement import as_the_chief_has, gathered, together
+from ipu_optim.training.epochs import Clock
 from ipu_optim.training.errors import Interrupted, TrainingError, reason
 from ipu_optim.training.scores import Means
 from ipu_optim.training.signals import StopRequest
@@ -109,8 +111,10 @@ class _Run:
                 saved = self._checkpoints.resume()
         self._step, self._position = map(int, gathered(workers, saved.record[:2] if saved else (0, 0))[0])
         self._saved_step = self._step
+        clock = Clock(*map(int, gathered(workers, Clock.of(saved.record) if saved else Clock(0, 0, 0, 0))[0]))
         with together(workers):
-            parts = self._parts = Assembly(config, translation, workers, self._step, self._position)
+            start = self._step, self._position, clock if self._step else None
+            parts = self._parts = Assembly(config, translation, workers, *start)
             late = self._late_weights(saved)
         names = list(parts.model.variables)
         flags = gathered(workers, [name in late for name in names])[0]
@@ -156,20 +160,21 @@ class _Run:
                     self._report("train", self._training_values(summary, self._workers))
                     summary = Means(parts.task.scores)
                 best = False
-                scheduled = bool(parts.plan.validation and step % parts.plan.validation == 0)
+                scheduled = parts.plan.validates_at(step)
                 if parts.validation and (scheduled or step == total):
                     best, stop = self._validate(scheduled)
                 if ending or best or stop or step % parts.options.checkpoint_interval == 0:
                     self._save()
                 if number:
-                    message = f"{signal.Signals(number).name}: saved step {step}. Run the same command to go on."
-                    raise Interrupted(message, number)
+                    saved = f"saved step {step}." if self._saved_step == step else self._kept()
+                    raise Interrupted(f"{signal.Signals(number).name}: {saved} Run the same command to go on.", number)
         return self._result()
 
     def _run_loop(self, summary: Means, request: StopRequest) -> int:
         """Run the device's loop once. Returns the signal that any worker has received, or 0."""
         parts = self._parts
         before = _compat.read_values(parts.state.numbers()) if parts.options.debug_nonfinite else None
+        spoilt = parts.state.nonfinite_statistics() if before else []
         started = time.perf_counter()
         outputs = parts.training.run()
         latest = Means(parts.task.scores)
@@ -182,8 +187,8 @@ class _Run:
         bad_steps, numbers = gathered(self._workers, [bad_step, request.signal]).T
         if bad_steps.any():
             self._fail(f"The loss is not finite at step {bad_steps[bad_steps > 0].min()}", before)
-        if before and parts.state.first_nonfinite():
-            self._fail(f"Step {self._step + 1} has made {parts.state.first_nonfinite()} non-finite", before)
+        if before:
+            self._check_step(before, spoilt)
 
         self._step += parts.loop
         self._position += parts.loop * parts.examples_per_step
@@ -191,6 +196,16 @@ class _Run:
         if self._display.is_live:
             self._display.advance(self._step, self._training_values(latest))
         return int(numbers.max())
+
+    def _check_step(self, before: list[np.ndarray], spoilt: list[str]) -> None:
+        """Stop at the step that makes any state non-finite. The `spoilt` statistics were so before it."""
+        state = self._parts.state
+        ruined = state.first_nonfinite()
+        if ruined:
+            self._fail(f"Step {self._step + 1} has made {ruined} non-finite", before)
+        with together(self._workers):  # Statistics differ between workers.
+            for name in (name for name in state.nonfinite_statistics() if name not in spoilt):
+                raise TrainingError(f"Step {self._step + 1} has made {name} non-finite. {self._kept()} Check its data.")
 
     def _training_values(self, means: Means, workers: Workers | None = None) -> dict[str, float]:
         parts = self._parts
@@ -205,7 +220,8 @@ class _Run:
         """Return whether the score is the best so far, and whether the hook has asked to stop."""
         parts, options = self._parts, self._parts.options
         assert parts.validation
-        with parts.function.averaged_weights() if parts.averages else contextlib.nullcontext():
+        averaged = parts.function.averaged_weights() if parts.averages else contextlib.nullcontext()
+        with as_the_chief_has(self._workers, parts.state.statistics), averaged:  # The model that would be saved.
             outputs = parts.validation.run()
         means = Means(parts.task.scores)
         means.add({name: values[parts.data.validation_mask()] for name, values in outputs.items()})
@@ -231,11 +247,19 @@ class _Run:
         ruined = parts.state.first_nonfinite()  # The last update can do this while every loss is still finite.
         if ruined:
             self._fail(f"{ruined} is not finite after step {self._step}")
+        spoilt = parts.state.nonfinite_statistics() if self._workers.is_chief else []
+        if spoilt:  # While the loss stays finite, training can go on.
+            problem = f"Step {self._step} is not saved, since {spoilt[0]} is not finite. {self._kept()}"
+            fix = "Stop the run, and look for outliers in the data: trainer.debug_nonfinite names the step."
+            warnings.warn(f"{problem} {fix}", RuntimeWarning, stacklevel=2)
+        if gathered(self._workers, [len(spoilt)]).any():
+            return
         progress = self._step, self._position, parts.data.num_examples
         record = Record(*progress, parts.state.optimizer, self._config, self._scores, options.score, options.maximize)
+        record = record._replace(clock=parts.clock._asdict(), averaged=parts.averages)
         with together(self._workers):
             if self._workers.is_chief:
-                self._checkpoints.save(record, parts.state.variables, options.max_to_keep)
+                self._checkpoints.save(record, parts.state.to_save(), options.max_to_keep)
         self._saved_step = self._step
 
     def _fail(self, problem: str, before: list[np.ndarray] | None = None) -> NoReturn:
@@ -247,8 +271,11 @@ class _Run:
             found = debugging.first_bad_tensor(parts, self._position)
             elsewhere = "in another worker or in the update" if self._workers.count > 1 else "in the update"
             hint = f" The first bad tensor is {found or elsewhere}."
-        kept = f"The checkpoint of step {self._saved_step} is untouched." if self._saved_step else "Nothing was saved."
-        raise TrainingError(f"{problem}. {kept} Check the data, or lower the learning rate or the loss scale.{hint}")
+        fix = "Check the data, or lower the learning rate or the loss scale."
+        raise TrainingError(f"{problem}. {self._kept()} {fix}{hint}")
+
+    def _kept(self) -> str:
+        return f"The checkpoint of step {self._saved_step} is untouched." if self._saved_step else "Nothing was saved."
 
     def _report(self, kind: str, values: Mapping[str, float]) -> None:
         self._display.summary(kind, self._step, values)
@@ -269,5 +296,6 @@ class _Run:
         best_step, best_score = self._best()
         if best_step is not None:
             self._display.say(f"The best {self._parts.options.score} is {best_score:.5g}, at step {best_step}.")
+        self._workers.broadcast(self._parts.state.statistics)
         weights = {name: variable.numpy() for name, variable in self._parts.model.variables.items()}
         return Result(self._step, weights, self._scores, best_step, best_score)

@@ -35,6 +35,9 @@ def resuming(display: Display, parts: Assembly, saved: Checkpoint, config: Mappi
     changes = settings.differences(record.config, config)
     if changes:
         display.say(f"The config has changed: {changes}.")
+    if not done and parts.clock.has_changed:
+        epochs = (record.step + parts.clock.shift) / parts.clock.epoch
+        display.say(f"An epoch had {parts.clock.first_epoch:,} steps at first. Epochs count on from {epochs:.4g}.")
     new_rate = record.config.get("learning_rate") != config.get("learning_rate")
     if new_rate and parts.newbob and "newbob/state" in saved.tensors:
         _warn("Newbob goes on from the rate that it had reached, not from the new learning_rate.")

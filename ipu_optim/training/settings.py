@@ -64,21 +64,31 @@ class Plan(NamedTuple):
     epoch: int
     total: int
     validation: int | None
+    validation_offset: int
+    """Validations come this many steps after the multiples of their interval."""
     options: TrainerOptions
 
     @classmethod
-    def of(cls, options: TrainerOptions, num_examples: int, examples_per_step: int, validates: bool) -> Plan:
-        epoch = max(1, round(num_examples / examples_per_step))
-        total = max(1, round(options.epochs * epoch)) if options.epochs else options.train_steps or _DEFAULT_STEPS
-        usual = epoch if options.epochs or options.newbob else _DEFAULT_STEPS
-        return cls(epoch, total, (options.validation_interval or usual) if validates else None, options)
+    def of(cls, options: TrainerOptions, epoch: int, shift: int, *, validates: bool) -> Plan:
+        """`epoch` and `shift` are those of an `epochs.Clock`."""
+        total = options.train_steps or _DEFAULT_STEPS
+        if options.epochs:
+            total = max(1, round(options.epochs * epoch) - shift)
+        if not validates:
+            return cls(epoch, total, None, 0, options)
+        if options.validation_interval or not (options.epochs or options.newbob):
+            return cls(epoch, total, options.validation_interval or _DEFAULT_STEPS, 0, options)
+        return cls(epoch, total, epoch, -shift % epoch, options)
+
+    def validates_at(self, step: int) -> bool:
+        return bool(self.validation and step % self.validation == self.validation_offset)
 
     def loop(self, start: int) -> int:
         """Return the length of a loop. An IPU compiles it in, so one length must reach every stop."""
         options = self.options
         if options.debug_nonfinite:
             return 1
-        intervals = options.summary_interval, options.checkpoint_interval, self.validation or 0
+        intervals = options.summary_interval, options.checkpoint_interval, self.validation or 0, self.validation_offset
         common = functools.reduce(math.gcd, [start, self.total, *(n for n in intervals if n < self.total)])
         return next(n for n in range(min(common, options.steps_per_loop or _DEFAULT_LOOP), 0, -1) if common % n == 0)
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Iterator, Sequence
+from typing import Any, Iterator, Sequence
 
 import numpy as np
 
+from ipu_optim import _compat
 from ipu_optim.errors import WorkerError
 from ipu_optim.replicas.workers import Workers
 from ipu_optim.training.errors import TrainingError
@@ -17,6 +18,16 @@ def gathered(workers: Workers, numbers: Sequence[int]) -> np.ndarray:
     rows = np.zeros((workers.count, len(numbers)))
     rows[workers.index] = numbers
     return np.rint(workers.mean(rows) * workers.count).astype(np.int64)
+
+
+@contextlib.contextmanager
+def as_the_chief_has(workers: Workers, variables: Sequence[Any]) -> Iterator[None]:
+    """Give these variables the chief's values inside the block, and each worker's own back afterwards."""
+    borrowed = [] if workers.is_chief else variables
+    own = _compat.read_values(borrowed)
+    workers.broadcast(variables)
+    yield
+    _compat.load_values(borrowed, own)
 
 
 @contextlib.contextmanager

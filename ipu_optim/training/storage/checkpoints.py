@@ -41,6 +41,10 @@ class Record(NamedTuple):
     """Those of a validation at this very step, if there was one."""
     score: str = "loss"
     maximize: bool = False
+    clock: Mapping[str, int] | None = None
+    """The fields of an `epochs.Clock`."""
+    averaged: bool = False
+    """Whether validations saw the moving average of the weights."""
 
 
 class Checkpoint(NamedTuple):

@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from ipu_optim.factory import OptimizerFunction
+from ipu_optim.step import moving_average
 from ipu_optim.step.state import is_late_in, state_of
 from ipu_optim.training.errors import TrainingError
 from ipu_optim.training.newbob import Newbob
@@ -23,6 +24,8 @@ WEIGHTS, SLOTS, SCALARS = "weights/", "slots/", "optimizer/"
 _STREAK = f"{SCALARS}finite_streak"
 _OPTIONAL = (_STREAK, f"{SCALARS}gradient_norm", f"{SCALARS}consecutive_skipped_steps", "newbob/")
 """These come and go with options that may change between two parts of a run, such as clipping."""
+_REPORTS = (f"{SCALARS}gradient_norm", f"{SCALARS}learning_rate")
+"""These only tell of the last step. If that was skipped, they may well not be finite."""
 _LISTED = 12
 
 
@@ -38,6 +41,11 @@ class State:
         self.variables.update({SCALARS + name: scalar for name, scalar in state_of(function).scalars.items()})
         if newbob:
             self.variables.update({"newbob/learning_rate": newbob.learning_rate, "newbob/state": newbob.state})
+        untrained = {WEIGHTS + name: w for name, w in weights.items() if WEIGHTS + name not in self._trained}
+        self.statistics = [variable for variable in untrained.values() if variable.dtype != tf.string]
+        """What the stages may write, such as batch norm's moving mean. Each worker then has its own values."""
+        others = [*untrained, *(key for key in self.variables if key.startswith(SCALARS) and key not in _REPORTS)]
+        self._watched = [key for key in others if _is_finite(self.variables[key])]  # A mask may start with -inf.
 
     def numbers(self) -> list[tf.Variable]:
         """Return what all workers must have in common. Newbob's history is the chief's affair."""
@@ -45,10 +53,15 @@ class State:
 
     def first_nonfinite(self) -> str | None:
         """Name a trained weight, or a piece of its optimizer state, that holds a NaN or an infinity."""
-        for key in self._trained:
-            if not np.isfinite(self.variables[key].numpy().astype(np.float32, copy=False)).all():
-                return key
-        return None
+        return next((key for key in self._trained if not _is_finite(self.variables[key])), None)
+
+    def nonfinite_statistics(self) -> list[str]:
+        """Name the untrained variables, and the optimizer's scalars, that have become non-finite."""
+        return [key for key in self._watched if not _is_finite(self.variables[key])]
+
+    def to_save(self) -> dict[str, Any]:
+        spoilt = [key for key in _REPORTS if key in self.variables and not _is_finite(self.variables[key])]
+        return {**self.variables, **dict.fromkeys(spoilt, np.float32(0))}
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Load all of a checkpoint, or, if it does not fit, nothing."""
@@ -69,6 +82,26 @@ class State:
             del stored[f"{SCALARS}loss_scale"]
         for key in stored.keys() & self.variables.keys():
             self.variables[key].assign(stored[key])
+
+
+def _is_finite(variable: tf.Variable) -> bool:
+    if not variable.dtype.is_floating:
+        return True
+    value = variable.numpy()
+    return bool(np.isfinite(value.astype(np.float32) if variable.dtype == tf.bfloat16 else value).all())
+
+
+def scored_weights(checkpoint: Checkpoint) -> dict[str, np.ndarray]:
+    """Return the weights as a validation saw them: their moving average, where the run kept one."""
+    record, tensors = checkpoint.record, checkpoint.tensors
+    weights = {key: value for key, value in tensors.items() if key.startswith(WEIGHTS)}
+    # The first release's records tell only by their config. A user's optimizer may have a slot of the same name.
+    if record.averaged or any(key.startswith("moving_average") and value for key, value in record.config.items()):
+        for key, value in weights.items():
+            average = tensors.get(f"{SLOTS}{key[len(WEIGHTS) :]}/{moving_average.SLOT}")
+            if average is not None:
+                weights[key] = np.where(average == moving_average.UNSET, value, average).astype(value.dtype)
+    return weights
 
 
 def late_in(checkpoint: Checkpoint) -> set[str]:
