@@ -32,12 +32,6 @@ def load_lines() -> tuple[np.ndarray, np.ndarray]:
     return codes[512:], codes[:512]
 
 
-def matmul(a: tf.Tensor, b: tf.Tensor, transpose_b: bool = False) -> tf.Tensor:
-    """Multiply float16 operands to a float16 result. On a CPU, float32 kernels in between are many times faster."""
-    inner = tf.float32 if ipu_optim.backend() == "cpu" else a.dtype
-    return tf.cast(tf.matmul(tf.cast(a, inner), tf.cast(b, inner), transpose_b=transpose_b), a.dtype)
-
-
 class Transformer:
     """Two blocks with weights and activations in `dtype`. Normalization, softmax and the loss are float32."""
 
@@ -67,20 +61,20 @@ class Transformer:
         ]
 
     def block(self, x: tf.Tensor, weights: dict[str, tf.Variable]) -> tf.Tensor:
-        heads = tf.reshape(matmul(self.normalize(x), weights["qkv"]), [-1, LENGTH, 3, HEADS, WIDTH // HEADS])
+        heads = tf.reshape(tf.matmul(self.normalize(x), weights["qkv"]), [-1, LENGTH, 3, HEADS, WIDTH // HEADS])
         query, key, value = tf.unstack(tf.transpose(heads, [2, 0, 3, 1, 4]))
-        scores = tf.cast(matmul(query, key, transpose_b=True), tf.float32) * (WIDTH // HEADS) ** -0.5
+        scores = tf.cast(tf.matmul(query, key, transpose_b=True), tf.float32) * (WIDTH // HEADS) ** -0.5
         attention = tf.nn.softmax(scores + np.triu(np.full((LENGTH, LENGTH), -1e9, np.float32), 1))
-        mixed = tf.transpose(matmul(tf.cast(attention, self.dtype), value), [0, 2, 1, 3])
-        x += matmul(tf.reshape(mixed, [-1, LENGTH, WIDTH]), weights["out"])
-        return x + matmul(tf.nn.relu(matmul(self.normalize(x), weights["up"])), weights["down"])
+        mixed = tf.transpose(tf.matmul(tf.cast(attention, self.dtype), value), [0, 2, 1, 3])
+        x += tf.matmul(tf.reshape(mixed, [-1, LENGTH, WIDTH]), weights["out"])
+        return x + tf.matmul(tf.nn.relu(tf.matmul(self.normalize(x), weights["up"])), weights["down"])
 
     def normalize(self, x: tf.Tensor) -> tf.Tensor:
         x = tf.cast(x, tf.float32)
         return tf.cast(x * tf.math.rsqrt(tf.reduce_mean(tf.square(x), -1, keepdims=True) + 1e-6), self.dtype)
 
     def loss_and_tokens(self, x: tf.Tensor, targets: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        logits = tf.cast(matmul(self.normalize(x), self.head), tf.float32)
+        logits = tf.cast(tf.matmul(self.normalize(x), self.head), tf.float32)
         mask = tf.cast(tf.not_equal(targets, PADDING), tf.float32)
         tokens = tf.reduce_sum(mask)
         return tf.reduce_sum(mask * tf.nn.sparse_softmax_cross_entropy_with_logits(targets, logits)) / tokens, tokens

@@ -1,10 +1,13 @@
-"""The pytest flag `--ipu-fallback`. Without the flag this plugin does nothing."""
+"""The pytest flags `--ipu-fallback` and `--ipu-arithmetic`. Without them this plugin does nothing."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from ipu_optim.backend import install
+import pytest
+
+from ipu_optim.backend import choice, install
+from ipu_optim.errors import IpuWarning
 
 
 def pytest_addoption(parser: Any) -> None:
@@ -13,13 +16,27 @@ def pytest_addoption(parser: Any) -> None:
         action="store_true",
         help="import ipu_optim's CPU fallback as tensorflow.python.ipu, unless Graphcore's SDK is in use",
     )
+    parser.addoption(
+        "--ipu-arithmetic",
+        action="store_true",
+        help="as --ipu-fallback, and compute float16 as an IPU does, with IPU_OPTIM_ARITHMETIC=ipu",
+    )
 
 
 def pytest_load_initial_conftests(early_config: Any) -> None:
-    if early_config.known_args_namespace.ipu_fallback:  # This early, so that conftest.py can import it too.
+    options = early_config.known_args_namespace
+    if options.ipu_fallback or options.ipu_arithmetic:  # This early, so that conftest.py can import it too.
         install()
 
 
 def pytest_configure(config: Any) -> None:
-    if config.getoption("ipu_fallback"):
+    if config.getoption("ipu_fallback") or config.getoption("ipu_arithmetic"):
         install()
+    if config.getoption("ipu_arithmetic"):
+        from ipu_optim.cpu._engine import arithmetic
+
+        patch = pytest.MonkeyPatch()
+        patch.setenv(arithmetic.VARIABLE, "ipu")
+        config.add_cleanup(patch.undo)
+        if choice().is_sdk:
+            config.issue_config_time_warning(IpuWarning(arithmetic.NOT_FOR_THE_SDK), stacklevel=2)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import weakref
-from typing import Any, Callable, ContextManager, Sequence
+from typing import Any, Callable, ContextManager, Mapping, Sequence
 
 import tensorflow as tf
-from tensorflow.core.framework import attr_value_pb2, function_pb2, node_def_pb2
+from tensorflow.core.framework import attr_value_pb2, function_pb2, node_def_pb2, tensor_pb2
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.autograph.impl import api as autograph
@@ -19,11 +20,15 @@ from ipu_optim._compat.graphs import root_graph
 
 FunctionDef = function_pb2.FunctionDef
 NodeDef = node_def_pb2.NodeDef
+NameAttrList = attr_value_pb2.NameAttrList
 
 COLOCATION = "_class"
 """The attribute of a node that names the nodes whose device it shares."""
 LOWERING = "_lower_using_switch_merge"
 """The attribute of a loop or a branch that lets TensorFlow take it apart."""
+LASTING = "ipu_optim_lasting"
+"""Functions whose names start so are shared by programs, and are never removed."""
+_COMPILED = "_XlaMustCompile"
 
 # AutoGraph leaves Graphcore's modules alone, and so the stages that they call. Ours must act alike.
 autograph_config.CONVERSION_RULES = (
@@ -96,6 +101,17 @@ def function_def(graph: tf.Graph, name: str) -> Any:
     return context.context().get_function_def(name)
 
 
+def function_ops(graph: tf.Graph, name: str) -> list[tf.Operation]:
+    """Return the ops that a function was traced to, which know their shapes. An imported function has none."""
+    while graph is not None:
+        function = graph._get_function(name)
+        if function is not None:
+            traced = getattr(function, "graph", None)
+            return list(traced.get_operations()) if traced is not None else []
+        graph = graph.outer_graph if graph.building_function else None
+    return []
+
+
 def add_function_defs(definitions: Sequence[Any]) -> None:
     """Make functions callable by name from the default graph."""
     graph_def = tf.compat.v1.GraphDef()
@@ -106,7 +122,8 @@ def add_function_defs(definitions: Sequence[Any]) -> None:
             name = definition.signature.name
             if not context.context().has_function(name):
                 context.context().add_function_def(definition)
-                _on_release(name, context.context().remove_function, name)
+                if not name.startswith(LASTING):
+                    _on_release(name, context.context().remove_function, name)
 
 
 def release_variables_with(name: str, nodes: Sequence[Any]) -> None:
@@ -130,6 +147,56 @@ def _destroy(variables: Sequence[tuple[bytes, int]]) -> None:
 def set_callee(call: tf.Operation, name: str) -> None:
     """Point a call op at another function with the same signature."""
     call._set_attr("f", attr_value_pb2.AttrValue(func=attr_value_pb2.NameAttrList(name=name)))
+
+
+def op_def(op_type: str) -> Any:
+    return op_def_registry.get(op_type)
+
+
+def set_attributes(node: Any, values: Mapping[str, Any]) -> None:
+    """Set a node's attributes from dtypes, lists of dtypes, tensors' protos, functions' names and plain values."""
+    fields = {bool: "b", int: "i", bytes: "s", NameAttrList: "func", tensor_pb2.TensorProto: "tensor"}
+    for key, value in values.items():
+        if isinstance(value, list):
+            field = {"list": attr_value_pb2.AttrValue.ListValue(type=[dtype.as_datatype_enum for dtype in value])}
+        else:
+            field = {"type": value.as_datatype_enum} if isinstance(value, tf.DType) else {fields[type(value)]: value}
+        node.attr[key].CopyFrom(attr_value_pb2.AttrValue(**field))
+
+
+def set_text_attribute(op: tf.Operation, key: str, text: str) -> None:
+    op._set_attr(key, attr_value_pb2.AttrValue(s=text.encode()))
+
+
+def text_attribute_scope(key: str, text: str) -> ContextManager[None]:
+    return tf.compat.v1.get_default_graph()._attr_scope({key: attr_value_pb2.AttrValue(s=text.encode())})
+
+
+def scoped_text_attribute(key: str) -> str | None:
+    value = tf.compat.v1.get_default_graph()._attr_scope_map.get(key)
+    return None if value is None else str(value.s.decode())
+
+
+def forget_placement_and_types(node: Any) -> None:
+    """Remove what an edit could make untrue: the nodes that it lies beside, and the types that were inferred for it."""
+    if COLOCATION in node.attr:
+        del node.attr[COLOCATION]
+    if hasattr(node, "experimental_type"):
+        node.ClearField("experimental_type")
+
+
+def is_compiled(node: Any) -> bool:
+    """Whether a node calls a function with `jit_compile=True`."""
+    return _COMPILED in node.attr and bool(node.attr[_COMPILED].b)
+
+
+def set_uncompiled(node: Any) -> None:
+    del node.attr[_COMPILED]
+
+
+def has_xla() -> bool:
+    """Whether XLA can compile for the CPU, and ops will run there. Builds for other systems may lack it."""
+    return sys.platform == "linux" and not tf.config.list_physical_devices("GPU")
 
 
 def is_stateful(op_type: str) -> bool:

@@ -4,33 +4,63 @@ from __future__ import annotations
 
 import builtins
 import functools
+import os
 import re
 import runpy
 import sys
 import traceback
+import warnings
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import click
 
-from ipu_optim.backend import install
+from ipu_optim.backend import choice, install
+from ipu_optim.cli import _arithmetic
 from ipu_optim.cli._errors import user_errors
+from ipu_optim.errors import IpuWarning
 
 _GRAPH_MODE = re.compile(rb"^[^#\n]*\b(?:tf|v1)\.(?:\w+\.)*(?:\w*Session|placeholder)\(", re.MULTILINE)
 
 
 @click.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
 @click.option("--tf1", is_flag=True, help="Give the script's `import tensorflow` the API of TensorFlow 1.")
+@click.option(
+    "--arithmetic",
+    type=click.Choice(["cpu", "ipu"]),
+    help="With ipu, the fallback saturates, rounds and traps as IPUConfig says, and reports the float16 values that "
+    "were lost. The default is IPU_OPTIM_ARITHMETIC, or cpu.",
+)
 @click.argument("script", type=click.Path(exists=True, dir_okay=False))
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
-def run(tf1: bool, script: str, args: tuple[str, ...]) -> None:
+def run(tf1: bool, arithmetic: str | None, script: str, args: tuple[str, ...]) -> None:
     """Run SCRIPT as Python would, with tensorflow.python.ipu importable.
 
     Without Graphcore's SDK, or with IPU_OPTIM_BACKEND=cpu, that is the CPU fallback.
     """
     with user_errors():
         install()
+        _choose(arithmetic)
+    from ipu_optim.cpu._engine import tally
+
+    with tally.collecting() as counts:
+        try:
+            _run_script(script, args, tf1=tf1)
+        finally:
+            _arithmetic.show(counts)
+
+
+def _choose(name: str | None) -> None:
+    from ipu_optim.cpu._engine import arithmetic
+
+    if name:  # Through the environment, so that it reaches the processes that the script starts.
+        os.environ[arithmetic.VARIABLE] = name
+    if (arithmetic.is_the_ipus() or name) and choice().is_sdk:
+        warnings.warn(arithmetic.NOT_FOR_THE_SDK, IpuWarning, stacklevel=2)
+
+
+def _run_script(script: str, args: tuple[str, ...], *, tf1: bool) -> None:
     if tf1:
         _serve_tensorflow_1()
     sys.argv = [script, *args]

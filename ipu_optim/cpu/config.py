@@ -7,6 +7,7 @@ import enum
 from ipu_optim.cpu._engine import arguments, program, system
 from ipu_optim.cpu._engine.settings import Group, Settings, check_poplar_options
 from ipu_optim.device import numbers
+from ipu_optim.device.arithmetic import Behaviour
 
 
 class SelectionOrder(enum.Enum):
@@ -114,11 +115,11 @@ def configure_ipu_system(config: IPUConfig, device: str = "cpu", reset_configura
     )
     if not reset_configuration and system.state.configuration not in (None, new):
         raise ValueError("The system is already configured otherwise. Pass reset_configuration=True.")
-    program.configure(new)
+    program.configure(new, Behaviour.of(config))
 
 
 def reset_ipu_configuration() -> None:
-    program.configure(None)
+    program.configure(None, Behaviour())
 
 
 def _check(config: IPUConfig) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Callable, Mapping, Sequence
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.cpu._engine import functions, markers, program, system
+from ipu_optim.cpu._engine import arithmetic, functions, markers, program, system
 from ipu_optim.cpu.ops import cross_replica_ops
 
 _KERAS_EXTENSIONS = (
@@ -73,7 +73,7 @@ class IPUStrategyV1(tf.distribute.OneDeviceStrategy):
         is_function = hasattr(fn, "python_function")
         if not (is_function or tf.executing_eagerly()):
             return _program_of(_compat.converted_like_caller(fn), shares_batch)
-        key = system.state.configuration, shares_batch
+        key = system.state.configuration, arithmetic.is_the_ipus() and system.state.behaviour, shares_batch
         if fn not in self._programs or self._programs[fn][0] != key:
             if is_function:
                 body = _program_of(_refusing_float64(_compat.python_function_of(fn)), shares_batch)

@@ -7,7 +7,7 @@ from typing import Any, Iterator
 
 import tensorflow as tf
 
-from ipu_optim.cpu._engine import arguments, markers, program, system
+from ipu_optim.cpu._engine import arguments, arithmetic, markers, notes, program, system, uncompiled
 
 
 @contextlib.contextmanager
@@ -16,9 +16,11 @@ def ipu_scope(device: str) -> Iterator[None]:
     ordinal = system.ordinal_of(device)
     if ordinal is not None and program.is_tracing():
         markers.declare(ordinal=ordinal)
+    watched = ordinal is not None and not program.is_tracing() and arithmetic.is_the_ipus()
+    watch = uncompiled.watching_float16() if watched else contextlib.nullcontext()
     token = system.scoped_ordinal.set(ordinal)
     try:
-        with tf.compat.v1.variable_scope("", use_resource=True):
+        with tf.compat.v1.variable_scope("", use_resource=True), watch:
             yield
     finally:
         system.scoped_ordinal.reset(token)
@@ -33,5 +35,6 @@ def ipu_shard(index: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def stochastic_rounding(override: bool) -> Iterator[None]:
-    """Accepted so that programs run. A CPU always rounds to nearest."""
-    yield
+    """Turn stochastic rounding on or off for the ops inside, whatever `esr` says. It needs the IPU's arithmetic."""
+    with notes.scope(notes.STOCHASTIC, bool(override)):
+        yield

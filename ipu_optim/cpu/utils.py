@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import warnings
 
+import numpy as np
 import tensorflow as tf
 
 from ipu_optim.cpu._engine import program, system
@@ -41,7 +42,8 @@ def move_variable_initialization_to_cpu(graph: tf.Graph | None = None) -> None:
 def reset_ipu_seed(
     seed: int, device: str = "/device:IPU:0", cpu_device: str = "cpu", experimental_identical_replicas: bool = False
 ) -> None:
-    """Seed the `rand_ops` that are traced from now on."""
+    """Seed stochastic rounding, and the `rand_ops` that are traced from now on."""
+    system.state.rounding[system.ordinal_of(device) or 0] = np.random.default_rng(seed % 2**64)
     if tf.compat.v1.get_collection(system.RANDOM_OPS):
         message = "On the CPU fallback, reset_ipu_seed does not reach ops that exist already. Call it earlier."
         warnings.warn(message, IpuWarning, stacklevel=2)

@@ -69,5 +69,9 @@ def is_order_free(node: Any) -> bool:
     return node.op in harmless or not _compat.is_stateful(node.op)
 
 
+def is_write(node: Any) -> bool:
+    return bool(node.op.startswith(("Assign", "Resource")) and "Gather" not in node.op)
+
+
 def is_random(node: Any) -> bool:
     return "seed2" in node.attr

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 SUM, INDEX, COUNT, FACTS = "sum", "replica_index", "replica_count", "facts"
 ASSUMED_EQUAL, SAME_SEED = "assumed_equal", "ipu_optim.same_seed"
-OUTFEED = "ipu_optim.outfeed"
+OUTFEED, INDEX_NAME = "ipu_optim.outfeed", f"ipu_optim.{INDEX}"
 
 _NAME = re.compile(r"(?:.*/)?ipu_optim\.([a-z_]*[a-z])(?:\.(\d+))?(?:_\d+)?")
 
@@ -49,7 +49,7 @@ def lone_cast(x: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
 
 
 def replica_index() -> tf.Tensor:
-    return _opaque(tf.constant(0, name=f"ipu_optim.{INDEX}"))
+    return _opaque(tf.constant(0, name=INDEX_NAME))
 
 
 def replica_count() -> tf.Tensor:

@@ -8,7 +8,7 @@ from typing import Any, Callable, Sequence
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.cpu._engine import accumulation, arguments, functions, products, sparse, stages
+from ipu_optim.cpu._engine import accumulation, arguments, arithmetic, functions, products, sparse, stages
 from ipu_optim.cpu._engine.dataflow import Dataflow
 from ipu_optim.cpu.gradient_accumulation import GradientAccumulationReductionMethod
 
@@ -95,6 +95,8 @@ class MicroBatch:
             whole = isinstance(outputs, (dict, tf.Tensor)) and not plan.accumulate_outfeed
             outfed = self._outfeed(outputs if whole else arguments.as_list(outputs))
             Dataflow(traced).check_variables()
+            if arithmetic.is_the_ipus():
+                stages.note_places(traced)
             return outfed
 
         outputs = arguments.as_list(outputs)
@@ -103,6 +105,8 @@ class MicroBatch:
             raise TypeError(f"optimizer_function returned a {type(result).__name__}, not an OptimizerFunctionOutput.")
         outfed = self._outfeed(result.loss if plan.outfeed_loss else _unmasked(outputs, plan.outfeed_mask))
         pairs = _differentiate(result)
+        if arithmetic.is_the_ipus():
+            stages.note_places(traced)
         flow = Dataflow(traced)
         flow.check_variables()
         flow.check_gradients(pairs)

@@ -1,19 +1,15 @@
-"""A traced program, bound to the configured system."""
+"""Tracing a computation as one program of the device."""
 
 from __future__ import annotations
 
-import warnings
 import weakref
-from typing import Any, Callable, Sequence
+from typing import Any, Callable
 
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.cpu._engine import functions, host, markers, replica_state, system, uncompiled, verdict
-from ipu_optim.cpu._engine.passes import lockstep
-from ipu_optim.cpu._engine.passes.drift import Drift
-from ipu_optim.cpu._engine.passes.library import Library
-from ipu_optim.errors import IpuWarning
+from ipu_optim.cpu._engine import binding, functions, notes, system, uncompiled
+from ipu_optim.device.arithmetic import Behaviour
 
 _IS_PROGRAM = "_ipu_optim_program"
 _PROGRAMS = ("ipu_optim", "programs")
@@ -42,6 +38,7 @@ def run(computation: Callable[[], Any]) -> Any:
 
 def _run_in_graph(computation: Callable[[], Any]) -> Any:
     results: list[Any] = []
+    rounding_scope = notes.carried(notes.STOCHASTIC)
 
     def trace() -> list[tf.Tensor]:
         setattr(tf.compat.v1.get_default_graph(), _IS_PROGRAM, True)
@@ -49,7 +46,8 @@ def _run_in_graph(computation: Callable[[], Any]) -> Any:
         previous = scope.use_resource
         scope.set_use_resource(True)
         try:
-            results.append(computation())
+            with rounding_scope():
+                results.append(computation())
         finally:
             scope.set_use_resource(previous)
         move_to_cpu(tf.compat.v1.get_default_graph())
@@ -89,9 +87,9 @@ def move_to_cpu(graph: tf.Graph) -> None:
             _compat.set_device(op, "/device:CPU:0")
 
 
-def configure(configuration: system.Configuration | None) -> None:
+def configure(configuration: system.Configuration | None, behaviour: Behaviour) -> None:
     """Change the system. Graph-mode programs are usually built first, so they are bound again."""
-    system.state.configuration = configuration
+    system.state.configuration, system.state.behaviour = configuration, behaviour
     for graph in {*_graphs, tf.compat.v1.get_default_graph()}:
         if not graph.finalized:
             with graph.as_default():
@@ -104,95 +102,18 @@ def configure(configuration: system.Configuration | None) -> None:
 class _Program:
     def __init__(self, traced: tf.Graph, eager: bool) -> None:
         graph = tf.compat.v1.get_default_graph()
-        self._traced, self._name = traced, _compat.define(traced)
-        self._library = Library.read(graph, self._name)
-        self._facts = markers.facts_in(self._library.nodes())
-        self._ordinal = self._facts.get("ordinal", [current_ordinal() or 0])[0]
-        self._verdict = self._judge()
-        if self._verdict.error and eager:  # A tf.function is traced as it first runs.
-            raise getattr(tf.errors, self._verdict.error)(None, None, self._verdict.message)
-        self.outputs, self._call = functions.call(self._bind(), _compat.captured(traced), traced.outputs)
+        self._source = binding.Source(traced, current_ordinal() or 0)
+        self._terms = self._source.facts.terms()
+        refusal = self._terms.verdict
+        if refusal.error and eager:  # A tf.function is traced as it first runs.
+            raise getattr(tf.errors, refusal.error)(None, None, refusal.message)
+        entry = binding.bind(self._source, self._terms)
+        self.outputs, self._call = functions.call(entry, _compat.captured(traced), traced.outputs)
         if not graph.building_function:
             graph.add_to_collection(_PROGRAMS, self)
             _graphs.add(graph)
 
-    def _judge(self) -> verdict.Verdict:
-        return verdict.judge(self._facts, system.state.configuration, self._ordinal)
-
     def rebind(self) -> None:
-        if system.state.configuration and self._judge() != self._verdict:
-            self._verdict = self._judge()
-            _compat.set_callee(self._call, self._bind())
-
-    def _bind(self) -> str:
-        """Define the function that runs the program as the verdict says, and return its name."""
-        bound, traced = self._verdict, self._traced
-        drift = Drift(self._library, bound.replicas) if bound.replicas > 1 else None
-        check = _Check(self._facts, self._ordinal, bound, self._drift_warnings(drift) if drift else [])
-
-        def entry(*arguments: tf.Tensor) -> list[tf.Tensor]:
-            gate = host.run(check)
-            if bound.error:
-                with tf.control_dependencies([gate]):
-                    gate = host.fail(bound.error, bound.message)
-            with tf.control_dependencies([gate]):
-                if drift is None:
-                    return functions.call(self._name, arguments, traced.outputs)[0]
-                return self._call_replicas(arguments, drift)
-
-        graph = _compat.trace("ipu_entry", entry, [functions.spec_of(tensor) for tensor in _compat.captured(traced)])
-        name = _compat.define(graph)
-        nodes = Library.read(tf.compat.v1.get_default_graph(), name).nodes()
-        _compat.release_variables_with(name, [node for node in nodes if replica_state.is_hidden_variable(node)])
-        return name
-
-    def _call_replicas(self, arguments: Sequence[tf.Tensor], drift: Drift) -> list[tf.Tensor]:
-        replicas, traced = self._verdict.replicas, self._traced
-        library = lockstep.run(self._library, replicas)
-        library.define(self._library)
-
-        def call(everyone: list[tf.Tensor]) -> list[tf.Tensor]:
-            return functions.call(library.main, everyone, traced.outputs)[0]
-
-        specs = [_compat.variable_spec(tensor) for tensor in _compat.captured(traced)]
-        return replica_state.call_with_copies(call, arguments, specs, replicas, drift.variables)
-
-    def _drift_warnings(self, drift: Drift) -> list[str]:
-        replicas = self._verdict.replicas
-        position = {id(handle): index for index, handle in enumerate(_compat.placeholders(self._traced))}
-        read = _compat.variables_read_by(self._traced)
-        names = [v.name for v, handle in read if v.trainable and position[id(handle)] in drift.variables]
-        found = list(self._facts.get("warn_if_replicated", ())[:1])
-        if names:
-            found.append(
-                f"The {replicas} replicas will drift apart: each updates {', '.join(names)} from its own data, "
-                "and the host only ever sees the first. Use an ipu_optim factory or CrossReplicaOptimizer, or "
-                "select fewer IPUs."
-            )
-        if drift.meets_conditionally:
-            found.append(
-                "A feed or a cross-replica op lies in a branch or loop on which replicas may disagree. Reduce "
-                "the condition over replicas, or pass it through cross_replica_ops.assume_equal_across_replicas."
-            )
-        return found
-
-
-class _Check:
-    """Runs before each run: refuses a binding that is out of date, and gives the warnings once."""
-
-    def __init__(self, facts: verdict.Facts, ordinal: int, bound: verdict.Verdict, drift: list[str]) -> None:
-        self._facts, self._ordinal, self._bound, self._drift = facts, ordinal, bound, drift
-        self._warned: set[str] = set()
-
-    def __call__(self) -> None:
-        arguments = self._facts, system.state.configuration, self._ordinal
-        now = verdict.judge(*arguments)
-        if now != self._bound:
-            raise ValueError(
-                f"The IPU system was configured after this program was fixed. {now.message or ''} On the CPU "
-                "fallback, call configure_ipu_system() before the first Session.run or the first trace."
-            )
-        for message in [] if now.error else [*verdict.doubts(*arguments), *self._drift]:
-            if message not in self._warned:
-                self._warned.add(message)
-                warnings.warn(message, IpuWarning, stacklevel=2)
+        if system.state.configuration and self._source.facts.terms() != self._terms:
+            self._terms = self._source.facts.terms()
+            _compat.set_callee(self._call, binding.bind(self._source, self._terms))

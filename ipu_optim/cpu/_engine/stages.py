@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, Callable, Mapping, NamedTuple, NoReturn, Sequence
 
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.cpu._engine import arguments
+from ipu_optim.cpu._engine import arguments, notes
 
 ALL_DEVICES = -1
 
@@ -49,6 +50,17 @@ def trace(
         _check_inputs(ops, tf.nest.flatten([values, keywords]))
         stages.append(Stage(number, device if isinstance(device, int) else ALL_DEVICES, ops))
     return outputs, stages
+
+
+def note_places(stages: Sequence[Stage]) -> None:
+    """Write on each op of a micro-batch which stage it is in. A gradient's op is named after the op that it is for."""
+    number_of = {op.name: stage.number for stage in stages for op in stage.ops}
+    place = "the optimizer function"
+    for op in tf.compat.v1.get_default_graph().get_operations():
+        source = re.search(r"gradients[^/]*/(.*?)_grad(_\d+)?/", op.name)
+        if source:  # It also holds for the sums that follow, whose names tell nothing.
+            place = f"stage {number_of[source[1]]}, backward" if source[1] in number_of else "the optimizer function"
+        notes.put_on_op(op, notes.PLACE, f"stage {number_of[op.name]}" if op.name in number_of else place)
 
 
 def _tied(outputs: Sequence[Any]) -> list[Any]:

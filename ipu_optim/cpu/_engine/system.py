@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextvars
 import itertools
 from dataclasses import dataclass, field
-from typing import Iterator, NamedTuple
+from typing import Any, Iterator, NamedTuple
 
 import tensorflow as tf
+
+from ipu_optim.device.arithmetic import Behaviour
 
 
 class Configuration(NamedTuple):
@@ -20,6 +22,9 @@ class Configuration(NamedTuple):
 @dataclass
 class _System:
     configuration: Configuration | None = None
+    behaviour: Behaviour = field(default_factory=Behaviour)
+    rounding: dict[int, Any] = field(default_factory=dict)
+    """For each device, the generator of the keys for stochastic rounding."""
     seeds: Iterator[int] | None = None
     identical_replicas: bool = False
     names: Iterator[int] = field(default_factory=itertools.count)

@@ -6,12 +6,15 @@ warns where that makes a difference.
 
 from __future__ import annotations
 
+import contextlib
 import warnings
+from typing import Iterator
 
 import tensorflow as tf
 
 from ipu_optim import _compat
 from ipu_optim.cpu._engine import system
+from ipu_optim.cpu._engine.passes import op_kinds
 from ipu_optim.errors import IpuWarning
 
 _WAITING = ("ipu_optim", "uncompiled")
@@ -23,6 +26,30 @@ def note(name: str, ordinal: int) -> None:
     graph = _compat.root_graph()
     if not _warned(name, ordinal) and graph is not None:
         graph.add_to_collection(_WAITING, (name, ordinal))
+
+
+@contextlib.contextmanager
+def watching_float16() -> Iterator[None]:
+    """Warn of float16 arithmetic that is added to a graph inside, unless it only gives variables their first values."""
+    graph = tf.compat.v1.get_default_graph()
+    start = len(graph.get_operations())
+    yield
+    added = graph.get_operations()[start:]
+    variables = [*tf.compat.v1.global_variables(), *tf.compat.v1.local_variables()]
+    initial, waiting = set(), [v.initializer for v in variables if isinstance(v.initializer, tf.Operation)]
+    while waiting:
+        op = waiting.pop()
+        if op not in initial:
+            initial.add(op)
+            waiting += [tensor.op for tensor in op.inputs]
+    rounding = [op for op in added if op not in initial and op_kinds.rounds(op.node_def)]
+    if rounding:
+        warnings.warn(
+            f"{rounding[0].name} is computed under ipu_scope but outside a compiled program, where the CPU fallback "
+            "has a CPU's float16 arithmetic. Move it into ipu_compiler.compile.",
+            IpuWarning,
+            stacklevel=2,
+        )
 
 
 def review(graph: tf.Graph) -> None:

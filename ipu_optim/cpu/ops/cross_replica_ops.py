@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from ipu_optim.cpu._engine import accumulation, markers, program, sparse
+from ipu_optim.cpu._engine import accumulation, markers, notes, program, sparse
 
 
 def cross_replica_sum(x: Any, replica_group_size: int | None = None, name: str | None = None) -> tf.Tensor:
@@ -21,7 +21,9 @@ def cross_replica_mean(x: Any, replica_group_size: int | None = None, name: str 
         return x
     wide = markers.lone_cast(x, tf.float32) if x.dtype in sparse.SIXTEEN_BITS else x  # The sum may not fit 16 bits.
     count = tf.cast(replica_group_size or markers.replica_count(), wide.dtype)
-    mean = markers.lone_cast(_sum(wide, replica_group_size, name) / count, x.dtype)
+    mean = _sum(wide, replica_group_size, name) / count
+    with notes.scope(notes.ALL_REDUCE, True):
+        mean = markers.lone_cast(mean, x.dtype)
     if accumulation.current():
         return mean
     return tf.raw_ops.PreventGradient(input=mean, message="cross_replica_mean has none. Divide a cross_replica_sum.")

@@ -11,6 +11,8 @@ from typing import Any, Mapping
 
 import tensorflow as tf
 
+from ipu_optim.cpu._engine import markers
+
 _v1 = tf.compat.v1
 
 
@@ -57,11 +59,11 @@ def _normalize(
         gamma = parameter("gamma", _v1.ones_initializer()) if scale else 1.0
         x = tf.transpose(inputs, [0, *range(2, rank), 1]) if axis < rank - 1 else inputs
         split = [channels // groups, groups] if strided else [groups, channels // groups]
-        grouped = tf.reshape(tf.cast(x, tf.float32), [tf.shape(x)[0], -1, *split])
+        grouped = tf.reshape(markers.lone_cast(x, tf.float32), [tf.shape(x)[0], -1, *split])
         mean, variance = tf.nn.moments(grouped, [1, 2 if strided else 3], keepdims=True)
         y = tf.reshape((grouped - mean) * tf.math.rsqrt(variance + epsilon), tf.shape(x)) * gamma + beta
         y = tf.transpose(y, [0, rank - 1, *range(1, rank - 1)]) if axis < rank - 1 else y
-        return tf.ensure_shape(tf.cast(y, inputs.dtype), inputs.shape)
+        return tf.ensure_shape(markers.lone_cast(y, inputs.dtype), inputs.shape)
 
 
 layer_norm = functools.partial(_normalize, "LayerNorm", 1, False)

@@ -1,4 +1,41 @@
 """The rewrites that turn a traced program into the one that runs, in their order.
 
-Each is a function from a `Library` to another, and changes none of the definitions that it is given.
+Each is a function from a `Library` to another, and changes none of the definitions that it is given. One that finds
+nothing to do returns its library as it is, so a program with no float16 and one replica runs as it was traced.
 """
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from ipu_optim.cpu._engine.passes import hoisting, lockstep, merging, op_kinds, rounding, traps, unfusing, widening
+from ipu_optim.cpu._engine.passes.library import Library
+from ipu_optim.cpu._engine.tally import Tally
+from ipu_optim.device.arithmetic import Behaviour
+
+
+def with_cpu_arithmetic(library: Library, graph: tf.Graph) -> Library:
+    """`graph` is where the program was traced."""
+    if not op_kinds.uses_float16(library):
+        return library
+    library = rounding.with_sizes(library, graph)
+    library = unfusing.common_updates(library)
+    library = hoisting.run(library)
+    library = widening.run(library)
+    return rounding.as_on_a_cpu(library)
+
+
+def with_ipu_arithmetic(library: Library, behaviour: Behaviour, replicas: int, tally: Tally | None) -> Library:
+    """The program then takes further arguments: the keys for rounding, and the tally's handle if there is one."""
+    library = unfusing.compiled_functions(library)
+    library = merging.run(library)
+    library = unfusing.all_updates(library)
+    library = hoisting.run(library)
+    library = widening.run(library, collectives=True)
+    library = rounding.as_on_an_ipu(library, behaviour, replicas, tally)
+    return traps.run(library, behaviour)
+
+
+def with_replicas(library: Library, replicas: int) -> Library:
+    """This comes last. The program then takes each replica's arguments in turn."""
+    return lockstep.run(library, replicas) if replicas > 1 else library

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from ipu_optim.cpu._engine import functions, markers
 from ipu_optim.cpu._engine.passes.library import Contains, Library
-from ipu_optim.cpu._engine.passes.lockstep import meets
+from ipu_optim.cpu._engine.passes.lockstep import is_per_process, meets
 
 _VARIES = "varies"
 _RESOURCE = tf.resource.as_datatype_enum
@@ -29,6 +29,8 @@ class Drift:
         self._labels: dict[tuple[Any, ...], Labels] = collections.defaultdict(set)
         self.variables: set[Any] = set()
         """Includes the positions of the program's arguments that drift."""
+        self.nodes: set[tuple[str, str]] = set()
+        """The nodes whose values may vary, by their function's name and their own."""
         self.meets_conditionally = False
         """Whether a feed or a sum lies in control flow on which replicas may disagree."""
         arguments = library.functions[library.main].signature.input_arg
@@ -56,13 +58,16 @@ class Drift:
                 for index, labels in enumerate(self._each_output((*path, node.name), node, inputs, uneven)):
                     self._add(self._labels[path, node.name, index], labels)
             else:
-                self._add(self._labels[path, node.name, None], self._output(node, set().union(*inputs), uneven))
+                labels = self._output(node, set().union(*inputs), uneven)
+                self._add(self._labels[path, node.name, None], labels)
+                if uneven or _VARIES in labels:
+                    self.nodes.add((name, node.name))
         return [lookup(function.ret[result.name]) for result in function.signature.output_arg]
 
     def _output(self, node: Any, inputs: Labels, uneven: bool) -> Labels:
         kind = markers.kind(node)
         whole_sum = kind == markers.SUM and markers.group_size(node) in (0, self._replicas)
-        if whole_sum or kind == markers.ASSUMED_EQUAL or node.op in _SHAPES:
+        if whole_sum or is_per_process(node) or kind == markers.ASSUMED_EQUAL or node.op in _SHAPES:
             return set()
         random = functions.is_random(node) and markers.SAME_SEED not in node.name
         if random or kind == markers.INDEX or node.op in functions.INFEEDS:
@@ -73,8 +78,7 @@ class Drift:
             return inputs
         touches = "Variable" in node.op or node.op.startswith("Resource")
         varies = _VARIES in inputs or (touches and bool(inputs & self.variables))
-        writes = node.op.startswith(("Assign", "Resource")) and "Gather" not in node.op
-        if writes and (varies or uneven):
+        if functions.is_write(node) and (varies or uneven):
             self._add(self.variables, inputs - {_VARIES})
         return {_VARIES} if varies else set()
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterator, Mapping, NamedTuple
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 import tensorflow as tf
 
 from ipu_optim import _compat
 from ipu_optim.cpu._engine import functions
+
+_lasting_graphs: list[tf.Graph] = []
+"""A graph keeps alive the Python functions that its ops call."""
 
 
 class Library(NamedTuple):
@@ -18,6 +21,16 @@ class Library(NamedTuple):
     @classmethod
     def read(cls, graph: tf.Graph, main: str) -> Library:
         return cls(functions.library(graph, main), main)
+
+    @classmethod
+    def traced(cls, function: Callable[..., Any], specs: Sequence[tf.TensorSpec], *, lasting: bool = False) -> Library:
+        """Trace a function for a pass to add. A `lasting` one may be added to any number of programs."""
+        graph = tf.Graph()
+        if lasting:
+            _lasting_graphs.append(graph)
+        with graph.as_default():
+            name = _compat.define(_compat.trace(_compat.LASTING if lasting else "ipu_update", function, specs))
+            return cls.read(graph, name)
 
     def nodes(self) -> Iterator[Any]:
         return (node for function in self.functions.values() for node in function.node_def)

@@ -20,15 +20,15 @@ _PER_VALUE_ATTRS = ("T", "Tin", "Tout", "output_shapes")
 
 
 def meets(node: Any) -> bool:
-    return node.op in _ORDERED or markers.kind(node) == markers.SUM or _is_per_process(node)
+    return node.op in _ORDERED or markers.kind(node) == markers.SUM or is_per_process(node)
 
 
-def _is_per_process(node: Any) -> bool:
+def is_per_process(node: Any) -> bool:
     return bool(node.op.startswith(("Collective", "Horovod")))
 
 
 def _runs_once(node: Any) -> bool:
-    return _is_per_process(node) or markers.is_outfeed(node)
+    return is_per_process(node) or markers.is_outfeed(node)
 
 
 def _is_seeded(node: Any) -> bool:

@@ -1,0 +1,149 @@
+"""Binds a traced program to the configured system: its replicas, its arithmetic, and the checks before each run."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, Collection, NamedTuple, Sequence
+
+import tensorflow as tf
+
+from ipu_optim import _compat
+from ipu_optim.cpu._engine import arithmetic, functions, host, markers, passes, replica_state, system, tally, verdict
+from ipu_optim.cpu._engine.passes import lockstep, op_kinds
+from ipu_optim.cpu._engine.passes.drift import Drift
+from ipu_optim.cpu._engine.passes.library import Library
+from ipu_optim.device.arithmetic import Behaviour
+from ipu_optim.errors import IpuWarning
+
+
+class Terms(NamedTuple):
+    """All that a binding takes from the system."""
+
+    verdict: verdict.Verdict
+    behaviour: Behaviour | None
+    """None where the program has a CPU's arithmetic, or could not tell the difference."""
+
+
+class Facts(NamedTuple):
+    """What decides a program's terms. A check holds this for as long as it can run, so it holds no graph."""
+
+    declared: verdict.Facts
+    ordinal: int
+    ipu_arithmetic: bool
+    float16: bool
+
+    def terms(self) -> Terms:
+        behaviour = system.state.behaviour
+        imitated = self.ipu_arithmetic and (self.float16 or behaviour.has_traps)
+        judged = verdict.judge(self.declared, system.state.configuration, self.ordinal)
+        return Terms(judged, behaviour if imitated else None)
+
+
+class Source:
+    """A program as it was traced, for one replica."""
+
+    def __init__(self, traced: tf.Graph, ordinal: int) -> None:
+        self.traced = traced
+        self.library = Library.read(tf.compat.v1.get_default_graph(), _compat.define(traced))
+        declared, float16 = markers.facts_in(self.library.nodes()), op_kinds.uses_float16(self.library)
+        self.facts = Facts(declared, declared.get("ordinal", [ordinal])[0], arithmetic.is_the_ipus(), float16)
+
+    def weights_at(self, positions: Collection[Any]) -> str:
+        """Name the trainable variables among some of the program's arguments."""
+        position = {id(handle): index for index, handle in enumerate(_compat.placeholders(self.traced))}
+        read = _compat.variables_read_by(self.traced)
+        return ", ".join(v.name for v, handle in read if v.trainable and position[id(handle)] in positions)
+
+
+def bind(source: Source, terms: Terms) -> str:
+    """Define the function that runs the program on these terms, and return its name."""
+    traced, (bound, behaviour), graph = source.traced, terms, tf.compat.v1.get_default_graph()
+    replicas, counts = bound.replicas, tally.new() if behaviour else None
+    between_processes = any(map(lockstep.is_per_process, source.library.nodes()))
+    if behaviour:
+        library = passes.with_ipu_arithmetic(source.library, behaviour, replicas, counts)
+    else:
+        library = passes.with_cpu_arithmetic(source.library, graph)
+    by_data = Drift(source.library, replicas) if replicas > 1 else None
+    drift = Drift(library, replicas) if behaviour and (by_data or between_processes) else by_data
+    check = _Check(source.facts, terms, _data_warnings(source, by_data, replicas) if by_data else [])
+    if drift and behaviour:
+        check.rounded_apart = source.weights_at(drift.variables - (by_data or Drift(source.library, 1)).variables)
+    library = passes.with_replicas(library, replicas)
+
+    def call(arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        def run(everyone: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+            return functions.call(library.main, everyone, traced.outputs)[0]
+
+        if replicas == 1 or drift is None:
+            return run(arguments)
+        specs = [_compat.variable_spec(tensor) for tensor in _compat.captured(traced)]
+        specs += [None] * (len(arguments) - len(specs))
+        return replica_state.call_with_copies(run, arguments, specs, replicas, drift.variables)
+
+    def entry(*arguments: tf.Tensor) -> list[tf.Tensor]:
+        library.define(source.library)
+        gate = host.run(check)
+        if bound.error:
+            with tf.control_dependencies([gate]):
+                gate = host.fail(bound.error, bound.message)
+        with tf.control_dependencies([gate]):
+            if not behaviour:
+                return call(arguments)
+            keys = arithmetic.keys(source.facts.ordinal, replicas, between_processes=between_processes)
+            if counts:
+                return counts.around(lambda handle: call([*arguments, keys, handle]))
+            return call([*arguments, keys])
+
+    name = _compat.define(_compat.trace("ipu_entry", entry, list(map(functions.spec_of, _compat.captured(traced)))))
+    _compat.release_variables_with(
+        name, list(filter(replica_state.is_hidden_variable, Library.read(graph, name).nodes()))
+    )
+    return name
+
+
+def _data_warnings(source: Source, drift: Drift, replicas: int) -> list[str]:
+    found, names = list(source.facts.declared.get("warn_if_replicated", ())[:1]), source.weights_at(drift.variables)
+    if names:
+        found.append(
+            f"The {replicas} replicas will drift apart: each updates {names} from its own data, "
+            "and the host only ever sees the first. Use an ipu_optim factory or CrossReplicaOptimizer, or "
+            "select fewer IPUs."
+        )
+    if drift.meets_conditionally:
+        found.append(
+            "A feed or a cross-replica op lies in a branch or loop on which replicas may disagree. Reduce "
+            "the condition over replicas, or pass it through cross_replica_ops.assume_equal_across_replicas."
+        )
+    return found
+
+
+class _Check:
+    """Runs before each run: refuses a binding that is out of date, and gives the warnings once."""
+
+    def __init__(self, facts: Facts, bound: Terms, drift: list[str]) -> None:
+        self._facts, self._bound, self._drift = facts, bound, drift
+        self._warned: set[str] = set()
+        self.rounded_apart = ""
+        """The weights that drift only if the replicas have different seeds."""
+
+    def __call__(self) -> None:
+        now = self._facts.terms()
+        if now != self._bound:
+            raise ValueError(
+                f"The IPU system was configured after this program was fixed. {now.verdict.message} On the CPU "
+                "fallback, call configure_ipu_system() before the first Session.run or the first trace."
+            )
+        for message in [] if now.verdict.error else self._warnings():
+            if message not in self._warned:
+                self._warned.add(message)
+                warnings.warn(message, IpuWarning, stacklevel=2)
+
+    def _warnings(self) -> list[str]:
+        found = [*verdict.doubts(self._facts.declared, system.state.configuration, self._facts.ordinal), *self._drift]
+        if self.rounded_apart and not system.state.identical_replicas:
+            found.append(
+                f"The replicas will drift apart: each rounds the update of {self.rounded_apart} stochastically with "
+                "its own seed, and the host only ever sees the first. Set IPUConfig.experimental.enable_prng_stability."
+            )
+        return found
