@@ -39,6 +39,7 @@ class OptimizerState:
         self._steps: dict[tf.Graph | None, Step] = {}
         self._saved: _compat.SavedObject | None = None
         self._unfit: set[str] = set()
+        _compat.watch_owners()  # Keras may have been imported by now, and the stages are still to come.
 
     # Making updates
 
