@@ -103,7 +103,7 @@ def convert(key: str, value: Any, annotation: Any) -> Any:
         return value
     given = value = value.tolist() if isinstance(value, (np.generic, np.ndarray)) else value
     alternatives = (annotation, *get_args(annotation))
-    if Patterns in alternatives and value is not None:
+    if takes_patterns(annotation) and value is not None:
         return _patterns(key, value)
     choices = [choice for a in alternatives if get_origin(a) is Literal for choice in get_args(a)]
     if isinstance(value, str):
@@ -124,6 +124,10 @@ def convert(key: str, value: Any, annotation: Any) -> Any:
         if isinstance(number, float) and not (math.isfinite(number) and abs(number) <= float(_FLOAT32.max)):
             refuse(key, given, "expected a finite number that float32 can hold.")
     return value
+
+
+def takes_patterns(annotation: Any) -> bool:
+    return Patterns in (annotation, *get_args(annotation))
 
 
 def _respelled(value: Any, annotation: Any) -> Any:

@@ -275,3 +275,37 @@ def test_a_rate_function_that_cannot_take_a_tensor(rate, mode):
 def test_weights_of_one_name_never_share_state(scratch_registry):
     with pytest.raises(ValueError, match="already exists"):
         train(ipu_optim.register("own")(own_momentum)(1), [[1], [2]], "function", names=["w", "w"])
+
+
+@pytest.mark.parametrize("source", ["last stage", "function"])
+def test_a_rate_that_is_not_finite_is_skipped(source, mode, skipping):
+    rate = {"outputs": ("loss", "learning_rate")}
+    if source == "function":
+        rate = {
+            "outputs": ("loss", None, "global_step"),
+            "learning_rate": lambda step: tf.gather([1, NAN, INF, 2], step),
+        }
+    function = sgdm(**rate, loss_scale={"initial": 8})
+    result = train(function, [[1] * 4], mode, extra=[np.float32([1, NAN, INF, 2]), np.int32(range(4))])
+    assert_allclose(result.w, -1 - 2 * 1.9, rtol=1e-6)
+    assert (result.metrics["skipped_steps"], result.metrics["loss_scale"]) == (2, 8)
+
+
+def test_each_pattern_that_matches_nothing_is_reported():
+    function = ipu_optim.lamb(1, exclude_from_weight_decay=["layer_norm", "bias"], exclude_from_layer_adaptation="beta")
+    with pytest.warns(ipu_optim.ConfigWarning) as caught:
+        train(function, [[1], [1]], "graph", names=["LayerNorm/gamma", "dense/bias"])
+    reported = {str(w.message).partition(" matches")[0] for w in caught if w.category is ipu_optim.ConfigWarning}
+    assert reported == {"exclude_from_weight_decay: 'layer_norm'", "exclude_from_layer_adaptation: 'beta'"}
+
+
+@pytest.mark.parametrize("key", ["exclude_from_weight_decay", "exclude_from_layer_adaptation", "var_list"])
+def test_a_pattern_that_backtracks_is_named(key):
+    weight = tf.Variable(1.0, name="bert/encoder/layer_11/attention/output/LayerNorm/gamma_of_the_last_block")
+    with pytest.raises(ConfigError, match=rf"^{key}: .*\+bias.* does not end"):
+        ipu_optim.lamb(1, weight_decay=0.1, **{key: r"(\w+/?)+bias"}).optimizer().minimize(lambda: 2 * weight)
+
+
+def test_a_pattern_that_only_might_backtrack_works():
+    function = sgd(1, weight_decay=1, exclude_from_weight_decay=r"^(\w+/)+bias$")
+    assert train(function, [[0], [0]], "graph", initial=[1, 1], names=["a/b/kernel", "a/b/bias"]).weights == [0, 1]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-from typing import Any
+from typing import Any, Mapping
 
 import tensorflow as tf
 
@@ -75,3 +76,41 @@ def revived_variables(optimizer: Any, child: str) -> dict[str, tf.Variable]:
     """Return the variables of one child of an optimizer that a SavedModel revived."""
     holder = getattr(optimizer, "_hyper", {}).get(child)
     return {name: v for name, v in vars(holder).items() if isinstance(v, tf.Variable)} if holder else {}
+
+
+def tell_optimizer_after(kind: type, *methods: str) -> None:
+    """After these methods of a Keras 2 model, call `_after_model_call` on its optimizer, if that is of this kind.
+
+    Keras 2 itself tells an optimizer of the older family neither that `fit` has ended, nor that weights were saved.
+    """
+
+    def wrapped(name: str, method: Any) -> Any:
+        @functools.wraps(method)
+        def call(model: Any, *args: Any, **kwargs: Any) -> Any:
+            result = method(model, *args, **kwargs)
+            if isinstance(getattr(model, "optimizer", None), kind):
+                model.optimizer._after_model_call(
+                    name, inspect.signature(method).bind(model, *args, **kwargs).arguments
+                )
+            return result
+
+        return call
+
+    in_graph_mode = [cls for cls in keras.Model.__subclasses__() if cls.__module__.endswith("training_v1")]
+    for cls in [keras.Model, *in_graph_mode]:
+        for name in set(methods).intersection(vars(cls)):
+            setattr(cls, name, wrapped(name, vars(cls)[name]))
+
+
+def saves_weights_alone(arguments: Mapping[str, Any]) -> bool:
+    """Whether Keras 2's `save_weights` writes HDF5, given these arguments."""
+    named = str(arguments.get("save_format") or "").lower().strip()
+    return (
+        named in ("h5", "hdf5", "keras") if named else str(arguments["filepath"]).endswith((".h5", ".hdf5", ".keras"))
+    )
+
+
+def batch_being_trained() -> tf.Tensor | None:
+    """Return the first tensor of the data that a model's `train_step` has, if that is among the callers."""
+    data = (Callers().locals_of("", "(tf__)?train_step") or {}).get("data")
+    return next((x for x in tf.nest.flatten(data) if isinstance(x, tf.Tensor) and x.shape.rank), None)

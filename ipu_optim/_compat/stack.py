@@ -50,9 +50,9 @@ class Callers:
         return None, None, False
 
     def locals_of(self, module: str, function: str) -> dict[str, Any] | None:
-        """Return the variables of the innermost call of a function, in a module whose name ends as given."""
+        """Return the variables of the innermost call whose name matches, in a module whose name ends as given."""
         frames = self._in(f".*{re.escape(module)}")
-        return next((frame.f_locals for frame in frames if frame.f_code.co_name == function), None)
+        return next((frame.f_locals for frame in frames if re.fullmatch(function, frame.f_code.co_name)), None)
 
     def _in(self, module: str) -> Iterator[FrameType]:
         pattern = re.compile(module)

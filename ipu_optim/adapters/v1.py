@@ -42,6 +42,8 @@ class StepOptimizer(tf.compat.v1.train.Optimizer):
             if self._in_pipeline:  # No weight changes meanwhile, and a gate keeps unused gradients alive.
                 kwargs.setdefault("gate_gradients", self.GATE_NONE)
             pairs = super().compute_gradients(self._scaled(loss, around), weights, *args, **kwargs)
+            if self._in_pipeline and var_list is not self._options.var_list:
+                pairs = gradients.without_unused(pairs, self._options)
         if self._options.weighted:
             pairs.append(self._weight_pair(around))
         if around.synchronous_replicas:

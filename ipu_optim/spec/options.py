@@ -104,7 +104,7 @@ class Options(schema.Settings):
         accepts="float | Literal['dynamic'] | Mapping[str, Any]",
     )
     skip_nonfinite: Optional[bool] = option(
-        None, "Skip an update whose gradients are not finite. On with a dynamic scale, else off."
+        None, "Skip an update whose gradients or rate are not finite. On with a dynamic scale, else off."
     )
     stall_after: Count = option(50, "Report each time that this many more updates in a row were skipped.")
     gradient_accumulation_count: Optional[Count] = option(
@@ -162,6 +162,11 @@ class Options(schema.Settings):
     @property
     def ramp(self) -> schedules.Warmup | None:
         return self.warmup or (schedules.Warmup(self.warmup_steps) if self.warmup_steps else None)
+
+    @property
+    def rate_is_foreign(self) -> bool:
+        """Whether the rate comes from the user's code, and so was not checked with the options."""
+        return not isinstance(self.learning_rate, (float, schedules.Schedule))
 
     @property
     def dynamic_scale(self) -> DynamicLossScale | None:

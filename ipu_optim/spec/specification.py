@@ -33,6 +33,16 @@ class Spec:
         given = dict(config)
         return cls.parse(catalog.find(given.pop("optimizer")), given)
 
+    @property
+    def patterns(self) -> dict[str, tuple[str, ...]]:
+        """The options that are set to regular expressions on weights' names, other than `var_list`."""
+        values = {**self.own_values, **vars(self.options)}
+        return {
+            o.name: values[o.name]
+            for o in self.algorithm.all_options
+            if schema.takes_patterns(o.type) and values[o.name]
+        }
+
     def to_config(self) -> dict[str, Any]:
         own = schema.changed(self.algorithm.own_options, self.own_values)
         return {"optimizer": self.algorithm.name, **own, **self.options.to_config()}

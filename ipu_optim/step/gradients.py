@@ -46,6 +46,12 @@ def collected(grads_and_vars: Iterable[tuple[Any, Any]], options: Options, carri
     return Gradients([chosen[key] for key in sums], list(sums.values()), total, idle)
 
 
+def without_unused(pairs: Sequence[tuple[Any, Any]], options: Options) -> list[tuple[Any, Any]]:
+    """Put None for the gradients that `var_list` leaves out. An IPU refuses an accumulator that nothing reads."""
+    chosen = variables.chosen_among([_compat.unwrap(weight) for _, weight in pairs], options.var_list)
+    return [(gradient if id(_compat.unwrap(weight)) in chosen else None, weight) for gradient, weight in pairs]
+
+
 def densified(gradient: Any, weight: tf.Variable) -> tf.Tensor:
     """Return a gradient as a dense float32 tensor."""
     if isinstance(gradient, tf.IndexedSlices):  # Widened first, since repeated indices add up.

@@ -9,6 +9,7 @@ import tensorflow as tf
 from ipu_optim import _compat
 from ipu_optim.spec.slots import Slot
 from ipu_optim.step import variables
+from ipu_optim.step.patterns import matches
 
 Scalars = Mapping[str, tf.Tensor]
 
@@ -23,7 +24,7 @@ class Parameter(NamedTuple):
 
     def matches(self, patterns: Sequence[str]) -> bool:
         """Whether any of these regular expressions is found in the weight's name."""
-        return variables.matches(self.name, patterns)
+        return matches(self.name, patterns)
 
 
 class UpdateRule(_compat.DenseOptimizer):

@@ -86,13 +86,16 @@ class Step:
         measured = options.skips or options.clip_norm
         norm = factor * clipping.norm(*values, branch=not target.is_ipu) if measured else None
         finite = tf.math.is_finite(norm) if options.skips else None
-        conditions = [c for c in (finite, informative) if c is not None]
+        learning_rate = self._final_rate(learning_rate, setting)
+        usable_rate = (
+            tf.math.is_finite(learning_rate) if options.skips and (supplied or options.rate_is_foreign) else None
+        )
+        conditions = [c for c in (finite, informative, usable_rate) if c is not None]
         applied = tf.reduce_all(conditions) if conditions else None
 
         # Clip, and update.
         if options.clip_norm:
             factor = factor * clipping.shrinkage(norm, options.clip_norm)
-        learning_rate = self._scaled_by_replicas(learning_rate, engine)
         function = self.function_for(gradients.weights, target)
         update = self._sparing_the_idle(
             lambda: function(learning_rate, tf.convert_to_tensor(factor), *values), gradients._replace(values=values)
@@ -125,11 +128,15 @@ class Step:
             step = supplied.get("global_step", self.counters.metrics["applied_steps"])
             step = tf.convert_to_tensor(step)
             value = rate.on_device(options, step + options.first_step if options.first_step else step)
-        return tf.reshape(value, [])
+        return value if value.shape == () else tf.reshape(value, [])
 
-    def _scaled_by_replicas(self, value: tf.Tensor, engine: replicas.Replicas) -> tf.Tensor:
-        options = self.options
+    def _final_rate(self, value: tf.Tensor, setting: Setting) -> tf.Tensor:
+        options, (around, engine, _) = self.options, setting
         if options.replicas or options.scale_learning_rate != "none":
             count = replicas.checked_count(engine, options.replicas)
             value = value * count ** {"none": 0.0, "linear": 1.0, "sqrt": 0.5}[options.scale_learning_rate]
+        if around.accumulation and around.accumulation.shards_state and value.op.type != "Const":
+            # To shard a weight's state, the compiler gathers the arithmetic around it into a cluster. With LAMB's
+            # norms that would swallow the schedule, and a cluster cannot hand a scalar on. A mean stops it there.
+            value = around.target.replica_mean(value)
         return value

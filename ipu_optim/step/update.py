@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.errors import ConfigWarning
 from ipu_optim.spec.specification import Spec
-from ipu_optim.step import building, clipping, fusion, moving_average, rule, variables, windows
+from ipu_optim.step import building, clipping, fusion, moving_average, patterns, rule, variables, windows
 from ipu_optim.step.ages import Ages
 from ipu_optim.step.rule import UpdateRule
 from ipu_optim.step.store import Store
@@ -51,7 +49,7 @@ class Update:
         if key not in self._functions:
             self.ages.settle(late)
             self._weights.update((id(weight), weight) for weight in weights)
-            self._check_exclusions()
+            self._check_patterns()
 
             def update(rate: tf.Tensor, factor: tf.Tensor, *gradients: tf.Tensor) -> tf.Tensor:
                 self._trace(rate, factor if scales else None, gradients, weights, target)
@@ -117,12 +115,10 @@ class Update:
         value = tf.convert_to_tensor(initial() if callable(initial) else initial)
         return self._store.own_scalar(weight, name, tf.get_static_value(value), value.dtype)
 
-    def _check_exclusions(self) -> None:
-        patterns, names = self._options.exclude_from_weight_decay, [variables.name_of(w) for w in self.weights]
-        if patterns and not any(variables.matches(name, patterns) for name in names):
-            some = ", ".join(names[:5])
-            message = f"exclude_from_weight_decay: {list(patterns)} matches none of the weights, such as {some}."
-            warnings.warn(message, ConfigWarning, stacklevel=2)
+    def _check_patterns(self) -> None:
+        names = [variables.name_of(weight) for weight in self.weights]
+        for key, given in self._spec.patterns.items():
+            patterns.warn_of_unmatched(key, given, names)
 
     def _reusing_state(self) -> Callable[..., tf.Variable]:
         """Return a creator that gives a later trace the variables that an optimizer made without `Optimizer`'s help."""
@@ -149,7 +145,7 @@ class Update:
 
     def _decayed(self, gradient: tf.Tensor, weight: tf.Variable) -> tf.Tensor:
         decay, excluded = self._options.weight_decay, self._options.exclude_from_weight_decay
-        if not decay or self._spec.algorithm.decays or variables.matches(variables.name_of(weight), excluded):
+        if not decay or self._spec.algorithm.decays or patterns.matches(variables.name_of(weight), excluded):
             return gradient
         return gradient + decay * tf.cast(weight, tf.float32)
 

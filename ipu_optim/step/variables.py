@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import re
 import warnings
-from typing import Any, Callable, Iterable, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import tensorflow as tf
 
 from ipu_optim import _compat
 from ipu_optim._compat import unwrap
 from ipu_optim.errors import ConfigWarning
+from ipu_optim.step import patterns
 from ipu_optim.targets import strategy_device
 
 MASTER_SUFFIX = "/master"
@@ -20,10 +21,6 @@ MASTER_SUFFIX = "/master"
 def name_of(variable: tf.Variable) -> str:
     """Return a variable's name without `:0`. A float32 copy goes by the name of its weight."""
     return re.sub(rf"({MASTER_SUFFIX}(_\d+)?)?(:\d+)?$", "", variable.name, count=1)
-
-
-def matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(re.search(pattern, name) or re.search(pattern, f"{name}:0") for pattern in patterns)
 
 
 def trainable() -> list[tf.Variable]:
@@ -62,7 +59,8 @@ def select(var_list: Any, candidates: Callable[[], Sequence[tf.Variable]]) -> li
             # Of a mirrored variable, each replica differentiates its own copy.
             found[id(unwrap(item))] = tf.distribute.get_strategy().extended.value_container(unwrap(item))
             continue
-        named = [v for v in candidates() if matches(name_of(v), [item])]
+        matched = set(patterns.matching([name_of(v) for v in candidates()], item, "var_list"))
+        named = [v for v in candidates() if name_of(v) in matched]
         if not named:
             names = ", ".join(name_of(v) for v in candidates()[:20]) or "none"
             raise ValueError(f"var_list: {item!r} matches no trainable variable. The model has: {names}.")

@@ -70,6 +70,10 @@ class Windows:
             if id(weight) in self._restored_owners:
                 self._later_window(weight)
 
+    def counts_of(self, weights: Sequence[tf.Variable]) -> list[tf.Variable]:
+        """Return, for each window that some of these weights are in, how many micro-batches it holds."""
+        return [window.seen for window in {self._window_of[id(w)] for w in weights if id(w) in self._window_of}]
+
     def plan(self, gradients: Gradients) -> Call:
         """Find or create the state for a call. Do that outside any branch."""
         windows = self._windows_of([*gradients.weights, *gradients.idle])

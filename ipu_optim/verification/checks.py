@@ -72,6 +72,7 @@ def all_checks() -> list[Check]:
         Check("replicas", "sgdm", options=weighted, replicas=2),
         Check("replicas-skipping", "sgdm", options={**clip, **skip}, replicas=2, infinite_in=2, skipped=[2]),
         Check("state-sharding", "adam", options=skip, pipeline_options=sharding, replicas=2),
+        Check("sharded-norms", "lamb", own["lamb"], pipeline_options=sharding, replicas=2),
     ]
 
 

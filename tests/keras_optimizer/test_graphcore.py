@@ -5,11 +5,13 @@ import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose
 
-from ipu_optim import ConfigError, ipu, sgd, sgdm
+from ipu_optim import ConfigError, sgd, sgdm
 from ipu_optim._compat.keras import keras
 from ipu_optim.step import variables
+from tests import harness
 from tests.harness import train
 from tests.keras_optimizer.networks import keras_2
+from tests.sdk import stand_in
 
 
 class GraphcoreShim(tf.compat.v1.train.Optimizer):
@@ -30,7 +32,7 @@ class GraphcoreShim(tf.compat.v1.train.Optimizer):
 def through_graphcore_keras(function, gradients, **options):
     optimizer = function.keras_optimizer()
     return train(
-        lambda loss: ipu.pipelining_ops.OptimizerFunctionOutput(GraphcoreShim(optimizer), loss),
+        lambda loss: harness.ipu.pipelining_ops.OptimizerFunctionOutput(GraphcoreShim(optimizer), loss),
         gradients,
         "function",
         **options,
@@ -60,3 +62,9 @@ def test_graphcore_keras_accepts_the_class():
     assert not isinstance(optimizer._optimizer, keras.optimizers.Optimizer)
     with pytest.raises(TypeError, match="use_v2_gradient_accumulation_optimizer"):
         optimizer._prepare([])
+
+
+@keras_2
+def test_weights_outside_var_list_get_no_accumulator():
+    with stand_in.in_use():
+        assert through_graphcore_keras(sgd(1, var_list="w1"), [[1], [2]]).weights == [0, -2]

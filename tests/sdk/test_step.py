@@ -9,7 +9,9 @@ import tensorflow as tf
 
 import ipu_optim
 from ipu_optim import ConfigError, IpuWarning
+from ipu_optim._compat import Callers
 from ipu_optim.spec.options import Options
+from ipu_optim.step import variables
 from ipu_optim.verification import reference
 from tests import harness
 from tests.harness import Runner, train
@@ -222,3 +224,36 @@ def test_a_program_on_the_host_uses_none_of_the_sdks_ops(sdk, capfd):
     for gradient in 1, 3, INF, 1:
         optimizer.minimize(lambda gradient=gradient: weight * gradient)
     assert weight.numpy() == -2 and "Training has stalled" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("name", ipu_optim.available())
+def test_a_schedule_with_state_sharding(sdk, name):
+    schedule = {"schedule": "exponential", "initial": 0.1, "decay_rate": 0.5, "decay_steps": 1}
+    function = ipu_optim.get(name)(schedule, gradient_accumulation_count=3, clip_norm=100, skip_nonfinite=True)
+    result = train(
+        function, GRADIENTS, "function", initial=INITIAL, replicas=2, replicated_optimizer_state_sharding=True
+    )
+    right = reference.trained(name, INITIAL[0], [(0.1, GRADIENTS[0][:6].mean(0)), (0.05, GRADIENTS[0][6:].mean(0))])
+    np.testing.assert_allclose(result.w, right, atol=1e-5)
+
+
+def test_the_stand_in_refuses_a_schedule_that_ends_up_in_a_shard(sdk, monkeypatch):
+    monkeypatch.setattr(Callers, "sdk_accumulation", lambda *_: (None, "SUM", False))
+    function = ipu_optim.lamb({"schedule": "cosine", "initial": 0.1, "decay_steps": 9})
+    with pytest.raises(tf.errors.OpError, match="scalar output"):
+        train(function, GRADIENTS, "function", replicas=2, replicated_optimizer_state_sharding=True)
+
+
+def test_no_accumulator_is_left_without_a_user(sdk):
+    def differentiating_all(function):
+        def optimizer_function(loss):
+            result = function(loss)
+            result.compute_gradients_kwargs = {"var_list": variables.trainable()}
+            return result
+
+        return optimizer_function
+
+    assert train(differentiating_all(sgd(var_list="w1")), [[1], [2]], "function").weights == [0, -2]
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(tf.errors.OpError, match="has no user"):
+        patch.setattr("ipu_optim.step.gradients.without_unused", lambda pairs, _: pairs)
+        train(differentiating_all(sgd(var_list="w1")), [[1], [2]], "function")

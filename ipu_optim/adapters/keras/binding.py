@@ -9,9 +9,10 @@ from typing import Any, Iterable, Mapping
 import tensorflow as tf
 
 from ipu_optim import _compat, schema
-from ipu_optim._compat.keras import keras, read
+from ipu_optim._compat.keras import batch_being_trained, keras, read
 from ipu_optim.adapters.door import look_around
-from ipu_optim.adapters.keras.saving import PositionalState
+from ipu_optim.adapters.keras import batches
+from ipu_optim.adapters.keras.saving import RATE, PositionalState
 from ipu_optim.errors import ConfigWarning
 from ipu_optim.spec import rate
 from ipu_optim.spec.specification import Spec
@@ -44,11 +45,13 @@ class Binding:
         self.iterations = self._state.scalar("iterations", dtype=tf.int64)
         source = self.options.learning_rate
         if isinstance(source, float):  # Callbacks assign to it.
-            source = self._state.scalar("base_learning_rate", source)
+            source = self._state.scalar(RATE, source)
         self.rate_variable = source if isinstance(source, tf.Variable) else None
         self._rate_options = dataclasses.replace(self.options, learning_rate=source)
         self._given_true_gradients = False
         self.saved = PositionalState(self._state)
+        self._sizes: batches.BatchSizes | None = None
+        self._last_weights: list[tf.Variable] = []
 
     def rate_at(self, step: Any) -> tf.Tensor:
         return rate.on_device(self._rate_options, tf.convert_to_tensor(step) + self.options.first_step)
@@ -76,7 +79,15 @@ class Binding:
         for theirs, ours in _OUR_OPTIONS.items():
             if getattr(optimizer, theirs, None):
                 schema.refuse(theirs, getattr(optimizer, theirs), f"give the factory {ours} instead.")
+        if getattr(optimizer, "gradient_transformers", None):
+            message = (
+                "gradient_transformers are not applied. The factory averages over micro-batches and replicas itself, "
+                "and clips with its options clip_norm, clip_tensor_norm and clip_value."
+            )
+            warnings.warn(message, ConfigWarning, stacklevel=3)
         pairs, around = list(grads_and_vars), look_around(self.options)
+        if not around.accumulation:
+            self._note_batch()
         self.saved.build([weight for _, weight in pairs])
         factor = tf.distribute.get_strategy().num_replicas_in_sync  # Keras has divided the loss by it.
         if self._given_true_gradients:
@@ -91,7 +102,22 @@ class Binding:
         supplied = {"learning_rate": self.rate_at(self.iterations)}
         done = applying.apply_gradients(self._state, pairs, supplied, self.iterations, around)
         self.saved.after_update()
+        self._last_weights = [_compat.unwrap(weight) for _, weight in pairs]
         return done
+
+    def _note_batch(self) -> None:
+        averages = (self.options.gradient_accumulation_count or 1) > 1 and self.options.reduction == "mean"
+        batch = batch_being_trained() if averages and tf.compat.v1.executing_eagerly_outside_functions() else None
+        context = tf.distribute.get_replica_context()
+        if batch is not None and context and not tf.get_static_value(context.replica_id_in_sync_group):
+            self._sizes = self._sizes or batches.BatchSizes()
+            self._sizes.note(batch)
+
+    def end_fit(self) -> None:
+        pending = sum(int(read(seen)) for seen in self._step.windows.counts_of(self._last_weights))
+        batches.report_pending(pending, self.options.gradient_accumulation_count or 1)
+        if self._sizes:
+            self._sizes.report()
 
     def get_config(self) -> dict[str, Any]:
         config = self.function.to_config()

@@ -10,15 +10,17 @@ import re
 import warnings
 from typing import Any, Collection, Iterable, Mapping, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim._compat.keras import initialize_with_model
+from ipu_optim._compat.keras import initialize_with_model, read
 from ipu_optim.errors import ConfigWarning
 from ipu_optim.step import restoring, variables
 from ipu_optim.step.state import OptimizerState, is_late_in, warn_of_inherited_age
 from ipu_optim.step.store import PER_WEIGHT
 
+RATE = "base_learning_rate"
 _SLOT = re.compile(r"weight_(\d+)\.(.*)")
 
 
@@ -109,8 +111,21 @@ class PositionalState:
             message = f"The saved optimizer state does not fit, and is not loaded: {'; '.join(differences[:3])}."
             warnings.warn(message, ConfigWarning, stacklevel=2)
             return
+        if RATE in values:
+            self._check_rate(np.asarray(values[RATE]))
         for name, variable in self.variables.items():
             variable.assign(tf.cast(values[name], variable.dtype))
+
+    def _check_rate(self, saved: Any) -> None:
+        """Callbacks change the rate, so it is state. But who gave the factory another one expects to get that."""
+        given = self._state.spec.options.learning_rate
+        known = [given, *([read(self.variables[RATE])] if tf.executing_eagerly() else [])]
+        if np.float32(saved) not in map(np.float32, known):
+            message = (
+                f"The saved learning rate, {float(saved):.6g}, replaces the factory's {given:.6g}. To use another, "
+                "set optimizer.learning_rate after loading."
+            )
+            warnings.warn(message, ConfigWarning, stacklevel=3)
 
     def completed(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Give the weights that have scalars of their own here, and none in `values`, the shared ones."""
@@ -167,6 +182,8 @@ class PositionalState:
         unfit = restoring.unfit(self._state.spec, saved, slots)
         self._unfit = {name for name in saved.names if _SLOT.sub(r"\2", name) in unfit}
         self.expect(set(saved.names) - self._unfit)
+        if RATE in self.variables and RATE in set(saved.names) - self._unfit:
+            self._check_rate(saved.read(RATE))
         for own, shared in self._shared_names().items():
             if own not in saved.names and shared in saved.names and shared not in self._unfit:
                 saved.copy_into(shared, self.variables[own])

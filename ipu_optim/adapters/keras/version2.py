@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any, Iterable, NoReturn, Sequence
+from typing import Any, Iterable, Mapping, NoReturn, Sequence
 
 import tensorflow as tf
 
@@ -11,6 +11,7 @@ from ipu_optim import _compat
 from ipu_optim._compat import keras as compat
 from ipu_optim.adapters.keras.binding import Binding
 from ipu_optim.errors import ConfigWarning
+from ipu_optim.step.gradients import without_unused
 
 _Base: Any = compat.version_2_base()
 _Schedule: Any = compat.keras.optimizers.schedules.LearningRateSchedule
@@ -44,7 +45,9 @@ class Optimizer(_Base):
         return self._binding.unscale(grads)
 
     def get_gradients(self, loss: tf.Tensor, params: Any) -> list[Any]:
-        return tf.gradients(self.scale_loss(loss), tf.nest.flatten(params))
+        weights = tf.nest.flatten(params)
+        pairs = list(zip(tf.gradients(self.scale_loss(loss), weights), weights))
+        return [gradient for gradient, _ in without_unused(pairs, self._binding.options)]
 
     def apply_gradients(
         self, grads_and_vars: Iterable[Any], name: str | None = None, experimental_aggregate_gradients: bool = True
@@ -108,6 +111,16 @@ class Optimizer(_Base):
             warnings.warn(message, ConfigWarning, stacklevel=2)
         return self._binding.get_config()
 
+    def _after_model_call(self, method: str, arguments: Mapping[str, Any]) -> None:
+        if method == "fit":
+            self._binding.end_fit()
+        elif compat.saves_weights_alone(arguments):
+            message = (
+                "Keras 2 leaves the optimizer's state out of an HDF5 file of weights. To go on training later, use "
+                "model.save, or give save_weights a name that does not end in .h5."
+            )
+            warnings.warn(message, ConfigWarning, stacklevel=3)
+
     def _after_loading(self) -> None:
         model, state = compat.model_being_loaded(), self._binding.saved
         saved = compat.revived_variables(getattr(model, "optimizer", None), "step")
@@ -116,6 +129,9 @@ class Optimizer(_Base):
             state.build(model.trainable_variables)
         if saved:
             state.load(saved)
+
+
+compat.tell_optimizer_after(Optimizer, "fit", "save_weights")
 
 
 class _ScheduledRate(_Schedule):

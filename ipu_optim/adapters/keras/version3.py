@@ -53,6 +53,10 @@ class Optimizer(_Base):
         self.apply(*zip(*grads_and_vars))
         return self.iterations
 
+    def finalize_variable_values(self, var_list: Any) -> None:
+        """Keras calls this when `fit` ends."""
+        self._binding.end_fit()
+
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> NoReturn:
         raise TypeError("Give the factory the option exclude_from_weight_decay instead.")
 

@@ -5,6 +5,7 @@ import functools
 import tensorflow as tf
 from tensorflow.python.framework import kernels
 
+from . import _sharding
 from ._functions import all_ops, called_by, live_ops
 from ._ops import SIGNATURES, payload_of
 
@@ -24,12 +25,16 @@ def check(graph, config):
     for op in ops:
         _check_kernel(op)
         _check_branches(op)
+        _check_accumulator(op)
     for op in pipelines:
         _check_data_flow(payload_of(op).graph, payload_of(op).mapping)
     highest = max((max(payload_of(op).mapping) for op in pipelines), default=0)
     replicas, left = divmod(config.auto_select_ipus, 1 << highest.bit_length())
     if left:  # poplar_compiler.cc
         refuse("Internal", f"The program needs {1 << highest.bit_length()} IPUs, or a multiple of that.")
+    for op in ops if replicas > 1 and any(payload_of(op).shards for op in pipelines) else ():
+        if op.type == "ResourceUpdate" and _sharding.has_scalar_output(payload_of(op).graph):
+            refuse("Internal", "A cluster of sharded state has a scalar output, which cannot be gathered.")
     return replicas * config._process_count
 
 
@@ -64,6 +69,17 @@ def _check_kernel(op):
     for output in op.outputs:
         if output.dtype not in _DTYPES and (op.type, output.dtype) != ("Const", tf.string):
             refuse("InvalidArgument", f"An IPU has no {output.dtype.name} ({op.name}).")
+
+
+def _check_accumulator(op):
+    """passes/gradient_accumulation_verifier.cc: the weight update must read each one."""
+    if op.type == "GradientAccumulatorSink":
+        for update in op.outputs[0].consumers():
+            graph = payload_of(update).graph
+            inside = next(inner for outer, inner in zip(update.inputs, graph.inputs) if outer is op.outputs[0])
+            if inside.op in live_ops(graph):
+                return
+        refuse("Internal", f"The gradient accumulation buffer {op.name} has no user.")
 
 
 def _check_branches(op):

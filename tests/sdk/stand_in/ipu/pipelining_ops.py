@@ -111,4 +111,5 @@ def pipeline(
 
     arguments = [gradient_accumulation_count, *([] if inputs is None else as_list(inputs))]
     details = {"repeats": repeat_count, "mapping": mapping, "schedule": schedule.name, "trains": optimizer_function}
+    details["shards"] = replicated_optimizer_state_sharding
     return call("Pipeline", *trace("pipeline", micro_batch, arguments), **details)
