@@ -38,6 +38,9 @@ def costs(
             output = function(loss, tokens)
             pairs = output.opt.compute_gradients(output.loss, weights, **output.compute_gradients_kwargs)
             counts["micro_batch_ops"] = len(graph.get_operations()) - sizes[1] - (sizes[1] - sizes[0])
+            choice = getattr(function, "pipeline_kwargs", {}).get("gradient_accumulation_dtype")
+            pairs = [(tf.cast(g, choice(v) if callable(choice) else choice or v.dtype), v) for g, v in pairs]
+            counts["held"] = sum(_bytes(g) + _bytes(v) for g, v in pairs if v.shape.rank)
             output.opt.apply_gradients(pairs)
 
         traced = step.get_concrete_function(tf.TensorSpec([]))
@@ -46,7 +49,8 @@ def costs(
     exchanged = [_bytes(op.inputs[0]) for op in traced.graph.get_operations() if _is_collective(op)]
     parameters = sum(int(np.prod(shape)) for shape in shapes)
     return {
-        **counts,
+        "micro_batch_ops": counts["micro_batch_ops"],
+        "held_per_parameter": counts["held"] / parameters,
         "state_per_parameter": sum(_bytes(variable) for variable in state if variable.shape.rank) / parameters,
         "scalar_state": sum(_bytes(variable) for variable in state if not variable.shape.rank),
         "collectives": len(exchanged),

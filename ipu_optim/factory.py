@@ -44,14 +44,19 @@ class OptimizerFunction(StateOwner):
     def pipeline_kwargs(self) -> dict[str, Any]:
         """The arguments of `pipeline()` that must agree with this function.
 
-        Micro-batches are summed in float32, and divided once in the update.
+        Micro-batches are summed in float32 and divided once in the update, or kept as a running mean in float16.
         """
-        kwargs: dict[str, Any] = {"optimizer_function": self, "gradient_accumulation_dtype": tf.float32}
-        count = self._options.gradient_accumulation_count
-        if count:
-            kwargs["gradient_accumulation_count"] = count
-        if count or self._options.reduction == "sum":
-            kwargs["reduction_method"] = api().optimizers.GradientAccumulationReductionMethod.SUM
+        options = self._options
+        dtype = tf.as_dtype(options.gradient_dtype)
+        kwargs: dict[str, Any] = {"optimizer_function": self, "gradient_accumulation_dtype": dtype}
+        if options.weighted and dtype != tf.float32:  # float16 would round the total of the weights.
+            kwargs["gradient_accumulation_dtype"] = lambda v: tf.float32 if v is self._state.step().carrier else dtype
+        if options.gradient_accumulation_count:
+            kwargs["gradient_accumulation_count"] = options.gradient_accumulation_count
+        if options.gradient_accumulation_count or options.reduction == "sum" or dtype != tf.float32:
+            kwargs["reduction_method"] = api().optimizers.GradientAccumulationReductionMethod[
+                options.accumulation_method
+            ]
         return kwargs
 
     def optimizer(self, **outputs: Any) -> tf.compat.v1.train.Optimizer:

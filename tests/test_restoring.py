@@ -1,5 +1,6 @@
 """A checkpoint that is restored under other options. Unless a test says otherwise: rate 1, gradient 1, from 0."""
 
+import gc
 from pathlib import Path
 
 import numpy as np
@@ -91,3 +92,16 @@ def test_another_algorithms_state_is_not_loaded_into_keras(tmp_path):
     fresh.set_weights(first.get_weights())
     assert_allclose(fit(second), fit(fresh), atol=1e-6)
     assert int(second.optimizer.iterations) == 4
+
+
+def test_tensorflow_finds_nothing_unused_in_a_checkpoint_that_fits(tmp_path, caplog):
+    weight, first, second = tf.Variable(0.0), adam(1), adam(1)
+    Loop("eager").build(first, [weight])(1)
+    path = tf.train.Checkpoint(w=weight, optimizer=first).write(str(tmp_path / "state"))
+    Loop("eager").build(second, [weight])(1)
+    gc.collect()
+    caplog.clear()
+    tf.train.Checkpoint(w=weight, optimizer=second).read(path).assert_consumed()
+    del second
+    gc.collect()
+    assert "checkpoint" not in caplog.text.lower()

@@ -243,12 +243,9 @@ def test_a_model_without_trainable_variables(mode):
         )()
 
 
-@pytest.mark.parametrize(
-    ("pipeline", "message"), [({"count": 2}, "accumulates 2 micro-batches"), ({"reduction_method": "mean"}, "MEAN")]
-)
-def test_a_pipeline_that_disagrees_with_the_factory(pipeline, message, mode):
-    with pytest.raises(ConfigError, match=message):
-        train(sgd(1, gradient_accumulation_count=4), [np.ones(4)], mode, **pipeline)
+def test_a_pipeline_that_disagrees_with_the_factory(mode):
+    with pytest.raises(ConfigError, match="accumulates 2 micro-batches"):
+        train(sgd(1, gradient_accumulation_count=4), [np.ones(4)], mode, count=2)
 
 
 def test_a_rate_taken_for_the_loss_is_reported(mode):

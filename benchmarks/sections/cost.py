@@ -15,12 +15,18 @@ _VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
     "float16 weights": ("float16", {}),
     "float16 weights and master_weights": ("float16", {"master_weights": True}),
     "float16 weights and state_dtype": ("float16", {"state_dtype": "float16"}),
+    "float16 weights and gradient_dtype": ("float16", {"gradient_dtype": "float16"}),
+    "the same, with an auto scale, clip_norm and a weight output": (
+        "float16",
+        {"gradient_dtype": "float16", "loss_scale": "auto", "clip_norm": 1, "outputs": ("loss", "weight")},
+    ),
 }
 
 
 def run(effort: Effort) -> Iterator[Table]:
     weights = workloads.mlp(effort.smoke).weights
-    ipu_optim.expose_overflow(ipu_optim.ipu.config.IPUConfig())  # A dynamic scale asks for it, though nothing runs.
+    config = ipu_optim.ipu.config.IPUConfig()
+    ipu_optim.expose_overflow(config)  # A dynamic scale asks for it, though nothing runs.
 
     def row(title: str, name: str, dtype: str = "float32", **options: Any) -> dict[str, Any]:
         function = ipu_optim.get(name)(learning_rate=workloads.RATE, **options)
@@ -32,7 +38,7 @@ def run(effort: Effort) -> Iterator[Table]:
     rows += [row(f"adam, {title}", "adam", dtype, **options) for title, (dtype, options) in _VARIANTS.items()]
     notes = [
         f"For the MLP's {sum(weight.size for weight in weights):,} parameters in {len(weights)} tensors. Bytes "
-        "exchanged are what each replica hands to the collectives. The pipeline's float32 accumulators take "
-        "another 4 bytes per parameter."
+        "exchanged are what each replica hands to the collectives. Bytes held on chip are those of the weights "
+        "and of the pipeline's accumulators; the optimizer's state is offloaded by default."
     ]
     yield Table("Cost of one update, from the emitted graph", notes, rows)

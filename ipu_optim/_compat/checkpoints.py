@@ -110,7 +110,9 @@ class SavedByKeeper(Trackable):
         if position.checkpoint.restore_uid != self._restore_uid:
             self._restore_uid = position.checkpoint.restore_uid
             self._keeper.begin_restore(SavedObject(position.checkpoint, self))
-        if not name.startswith(_LABEL):
+        if name.startswith(_LABEL):
+            position.restore(Trackable())  # Or TensorFlow would report it as unused.
+        else:
             self._keeper.restore(name, SavedValue(position), weight)
 
 

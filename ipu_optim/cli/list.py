@@ -44,7 +44,7 @@ def _entries() -> dict[str, tuple[str, str, Sequence[Option]]]:
     import ipu_optim
     from ipu_optim import registry, schema
     from ipu_optim.spec import schedules
-    from ipu_optim.spec.loss_scale import DynamicLossScale
+    from ipu_optim.spec.loss_scale import AutoLossScale, DynamicLossScale
     from ipu_optim.spec.moving_average import MovingAverage
     from ipu_optim.spec.options import Options
 
@@ -63,6 +63,11 @@ def _entries() -> dict[str, tuple[str, str, Sequence[Option]]]:
         entries.setdefault(name, ("schedules", summary(cls), schema.options_of(cls)[len(shared) :]))
     entries["schedule"] = "schedules", "The options of every schedule. Above, x is step - offset.", shared
     entries["common"] = "common options", "The options of every optimizer.", schema.options_of(Options)
-    records = {"warmup": schedules.Warmup, "loss_scale": DynamicLossScale, "moving_average": MovingAverage}
+    records = {
+        "warmup": schedules.Warmup,
+        "loss_scale": DynamicLossScale,
+        "auto": AutoLossScale,
+        "moving_average": MovingAverage,
+    }
     entries.update({name: ("common options", summary(cls), schema.options_of(cls)) for name, cls in records.items()})
     return entries

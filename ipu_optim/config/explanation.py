@@ -34,7 +34,7 @@ def rows(loaded: Loaded) -> Iterator[Row]:
         origins, stated = loaded.origins.get((name,), ()), (name,) in loaded.origins
         if isinstance(value, DynamicLossScale):
             inner = [found for path, found in loaded.origins.items() if path[0] == name]
-            yield Row(name, "dynamic", inner[0] if inner else (), True)
+            yield Row(name, value.mode, inner[0] if inner else (), True)
         if isinstance(value, schema.Settings):
             yield from _fields(loaded, name, value)
         else:
@@ -45,6 +45,8 @@ def _fields(loaded: Loaded, name: str, record: Any) -> Iterator[Row]:
     changed = record.to_config()
     in_epochs = {field.name: field.metadata.get("epochs") for field in dataclasses.fields(record)}
     for key, value in {**changed, **vars(record)}.items():
+        if (name, key) == ("loss_scale", "mode"):  # The row above these shows it.
+            continue
         paths: list[tuple[str, ...]] = [(name, key), (name, in_epochs.get(key) or key)]
         if key in changed or (name, key) == ("moving_average", "decay"):  # From a shorthand, or from the run's length.
             paths += [(name,), ("total_steps",)] if key == "decay_steps" else [(name,)]
@@ -56,7 +58,11 @@ def order_of_step(function: OptimizerFunction) -> list[tuple[str, str]]:
     """Return the parts of the step that these options turn on, each as a verb and its object."""
     options, algorithm = spec_of(function).options, spec_of(function).algorithm
     dynamic, average = options.dynamic_scale, options.moving_average
-    scale = f"a dynamic scale, {dynamic.initial:g} at first" if dynamic else f"{options.loss_scale:g}"
+    scale = (
+        f"{'an auto' if options.auto_scale else 'a dynamic'} scale, {dynamic.initial:g} at first"
+        if dynamic
+        else f"{options.loss_scale:g}"
+    )
     scaled = bool(dynamic) or options.loss_scale != 1
     count = options.gradient_accumulation_count
     combined = "weighted mean" if options.weighted else options.reduction

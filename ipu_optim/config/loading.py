@@ -53,6 +53,8 @@ def build(translation: Translation) -> Loaded:
 
 def _tidy(value: Any, key: str = "") -> Any:
     """Spell values as a person would: step counts as whole numbers, and no empty mappings."""
+    if key == "loss_scale" and value == {"mode": "auto"}:
+        return "auto"
     if isinstance(value, dict):
         return {inner: _tidy(item, inner) for inner, item in value.items()} or _ALL_DEFAULTS.get(key, {})
     counts = key.endswith(("steps", "offset", "cooldown_start", "loss_scale"))

@@ -150,6 +150,8 @@ def _make_room(options: dict[str, Any], setting: Setting) -> None:
     top, *inner = setting.path
     if top == "warmup" and inner and "warmup_steps" in options:
         options["warmup"] = {"steps": options["warmup_steps"]}
+    if top == "loss_scale" and inner and normalize_key(options.get(top)) == "auto":
+        options[top] = {"mode": "auto"}
     replaced = _RATE_OPTIONS if top == "outputs" and _supplies_rate(setting.value) else _ALTERNATIVES.get(top, ())
     for option in replaced:
         options.pop(option, None)

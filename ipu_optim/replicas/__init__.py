@@ -16,7 +16,7 @@ from ipu_optim.targets import Target
 
 class Replicas(Protocol):
     def mean(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """Average float32 tensors over all replicas."""
+        """Average float32 or float16 tensors over all replicas."""
 
     def count(self) -> tf.Tensor:
         """Return the total number of replicas, as a float32 scalar."""

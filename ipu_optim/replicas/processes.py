@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from typing import Callable, Iterator, Sequence
+from typing import Callable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -54,19 +55,23 @@ def packed_mean(tensors: Sequence[tf.Tensor], total: Callable[[tf.Tensor], tf.Te
     sizes = [math.prod(tensor.shape) for tensor in tensors]
     means: dict[int, tf.Tensor] = {}
     previous: list[tf.Tensor] = []
-    for bucket in _buckets(sizes):
+    by_dtype = (
+        {i: size for i, size in enumerate(sizes) if tensors[i].dtype == dtype} for dtype in (tf.float32, tf.float16)
+    )
+    for bucket in itertools.chain.from_iterable(map(_buckets, by_dtype)):
         message = tf.concat([tf.reshape(tensors[i], [-1]) for i in bucket], 0)
+        is_narrow = message.dtype == tf.float16  # Then the sum might not fit, so each process divides first.
         with tf.control_dependencies(previous):
-            previous = [total(message)]
-        parts = tf.split(previous[0] / count, [sizes[i] for i in bucket])
+            previous = [total(message / count if is_narrow else message)]
+        parts = tf.split(previous[0] if is_narrow else previous[0] / count, [sizes[i] for i in bucket])
         means.update((i, tf.reshape(part, tensors[i].shape)) for i, part in zip(bucket, parts))
     return [means[i] for i in range(len(tensors))]
 
 
-def _buckets(sizes: Sequence[int]) -> Iterator[list[int]]:
+def _buckets(sizes: Mapping[int, int]) -> Iterator[list[int]]:
     bucket: list[int] = []
     filled = 0
-    for index, size in enumerate(sizes):
+    for index, size in sizes.items():
         if size >= _BUCKET:
             yield [index]
             continue

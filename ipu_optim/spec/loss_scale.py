@@ -1,4 +1,4 @@
-"""Static and dynamic loss scales."""
+"""Loss scales that change during a run: by overflow, or by the sizes of the gradients."""
 
 from __future__ import annotations
 
@@ -7,19 +7,21 @@ from typing import Any, Mapping
 
 import msgspec
 import tensorflow as tf
-from typing_extensions import Annotated
+from typing_extensions import Annotated, Literal
 
 from ipu_optim import schema
 from ipu_optim.errors import ConfigError
-from ipu_optim.schema import Count, option
+from ipu_optim.schema import Count, Fraction, Positive, Steps, option
 
 Scale = Annotated[float, msgspec.Meta(ge=2.0**-40, le=2.0**40)]
+_FIRST_UPDATES = 16
 
 
 @dataclass(frozen=True)
 class DynamicLossScale(schema.Settings):
     """A scale that shrinks on overflow, and grows after a run of finite updates."""
 
+    mode: Literal["dynamic", "auto"] = option("dynamic", "What steers the scale: overflow, or the gradients' sizes.")
     initial: Scale = option(2.0**15, "The scale at the start.")
     growth_interval: Count = option(2000, "How many finite updates in a row make it grow.")
     growth_factor: Annotated[float, msgspec.Meta(gt=1)] = option(2.0, "What it then grows by.")
@@ -36,17 +38,44 @@ class DynamicLossScale(schema.Settings):
         """Return the next scale, and the next count of finite updates since the scale last changed."""
         streak = tf.where(finite, streak + 1, 0)
         grow = streak >= self.growth_interval
-        factor = tf.where(finite, tf.where(grow, self.growth_factor, 1.0), self.backoff_factor)
-        return tf.clip_by_value(scale * factor, self.minimum, self.maximum), tf.where(grow, 0, streak)
+        return self._moved(scale, finite, grow), tf.where(grow, 0, streak)
+
+    def _moved(self, scale: tf.Tensor, fits: tf.Tensor, grow: tf.Tensor) -> tf.Tensor:
+        factor = tf.where(fits, tf.where(grow, self.growth_factor, 1.0), self.backoff_factor)
+        return tf.clip_by_value(scale * factor, self.minimum, self.maximum)
+
+
+@dataclass(frozen=True)
+class AutoLossScale(DynamicLossScale):
+    """A scale that shrinks when gradients come near float16's limit, so that it need not see them overflow."""
+
+    initial: Scale = option(1.0, "The scale at the start. In the first 16 updates it may grow at each one.")
+    growth_interval: Count = option(8, "How many updates in a row with room to spare make it grow.")
+    backoff_factor: Annotated[float, msgspec.Meta(gt=0, lt=1)] = option(0.5, "What it shrinks by without that room.")
+    maximum: Scale = option(2.0**15, "Its ceiling.")
+    edge: Positive = option(2.0**13, "An element of the scaled mean gradient is large above this magnitude.")
+    share: Fraction = option(1e-5, "There is no room if more than this share of the elements are large.")
+    overflow_wait: Steps = option(500, "After an overflow that was seen, how many more updates until it grows.")
+
+    def steer(
+        self, scale: tf.Tensor, streak: tf.Tensor, finite: Any, large_share: tf.Tensor, updates: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Return the next scale, and the next count of updates towards its growth. `updates` came before this one."""
+        calm = tf.logical_and(finite, large_share <= self.share)
+        # An overflow that the sizes did not foretell was in an activation's gradient. Growing would soon repeat it.
+        streak = tf.where(calm, streak + 1, tf.where(finite, tf.minimum(streak, 0), -self.overflow_wait))
+        grow = streak >= tf.where(updates < _FIRST_UPDATES, 1, self.growth_interval)
+        return self._moved(scale, calm, grow), tf.where(grow, 0, streak)
 
 
 def parse_loss_scale(key: str, value: Any) -> float | DynamicLossScale:
-    if isinstance(value, str) and value.lower() == "dynamic":
-        return DynamicLossScale()
+    if isinstance(value, str) and value.strip().lower() in ("dynamic", "auto"):
+        value = {"mode": value}
     if isinstance(value, Mapping):
-        return schema.parse_record(DynamicLossScale, key, value)
+        is_auto = str(value.get("mode")).strip().lower() == "auto"
+        return schema.parse_record(AutoLossScale if is_auto else DynamicLossScale, key, value)
     try:
         return float(schema.convert(key, value, Scale))
     except ConfigError:
         pass
-    schema.refuse(key, value, "give a positive number (2**-40 to 2**40), 'dynamic', or a dynamic scale's options.")
+    schema.refuse(key, value, "give a positive number (2**-40 to 2**40), 'dynamic', 'auto', or the options of either.")

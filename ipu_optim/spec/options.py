@@ -13,7 +13,7 @@ from ipu_optim import _compat, schema
 from ipu_optim.errors import ConfigError
 from ipu_optim.schema import Count, NonNegative, Patterns, Positive, Steps, option, refuse
 from ipu_optim.spec import schedules
-from ipu_optim.spec.loss_scale import DynamicLossScale, parse_loss_scale
+from ipu_optim.spec.loss_scale import AutoLossScale, DynamicLossScale, parse_loss_scale
 from ipu_optim.spec.moving_average import parse_moving_average
 
 Output = Optional[Literal["loss", "learning_rate", "global_step", "weight"]]
@@ -61,6 +61,10 @@ def parse_dtype(key: str, value: Any) -> str:
     return schema.convert(key, value.name if isinstance(value, tf.DType) else value, StateDType)
 
 
+def _gradient_dtype(key: str, value: Any) -> str:
+    return schema.convert(key, value.name if isinstance(value, tf.DType) else value, Literal["float32", "float16"])
+
+
 def _var_list(key: str, value: Any) -> Any:
     if value is None or callable(value):
         return value
@@ -99,18 +103,24 @@ class Options(schema.Settings):
     )
     loss_scale: Any = option(
         1.0,
-        "A number, dynamic, or a dynamic scale's options.",
+        "A number, dynamic, auto, or the options of either.",
         parser=parse_loss_scale,
-        accepts="float | Literal['dynamic'] | Mapping[str, Any]",
+        accepts="float | Literal['dynamic', 'auto'] | Mapping[str, Any]",
     )
     skip_nonfinite: Optional[bool] = option(
-        None, "Skip an update whose gradients or rate are not finite. On with a dynamic scale, else off."
+        None, "Skip an update whose gradients or rate are not finite. On with a dynamic or auto scale, else off."
     )
     stall_after: Count = option(50, "Report each time that this many more updates in a row were skipped.")
     gradient_accumulation_count: Optional[Count] = option(
         None, "Micro-batches per update and replica. Unset, the gradient is used as it was accumulated."
     )
     reduction: Literal["mean", "sum"] = option("mean", "Whether those micro-batches are averaged or summed.")
+    gradient_dtype: Any = option(
+        "float32",
+        "The dtype in which gradients are accumulated and exchanged. float16 keeps a running mean.",
+        parser=_gradient_dtype,
+        accepts="Literal['float32', 'float16'] | tf.DType",
+    )
     replicas: Optional[Count] = option(None, "The total number of replicas, to be checked against the device.")
     scale_learning_rate: Literal["none", "linear", "sqrt"] = option(
         "none", "Multiply the rate by the number of replicas, or by its root."
@@ -170,16 +180,21 @@ class Options(schema.Settings):
 
     @property
     def dynamic_scale(self) -> DynamicLossScale | None:
+        """A scale that changes during the run, which an auto scale does too."""
         return self.loss_scale if isinstance(self.loss_scale, DynamicLossScale) else None
 
     @property
-    def skips(self) -> bool:
-        return bool(self.skip_nonfinite or self.dynamic_scale)
+    def auto_scale(self) -> AutoLossScale | None:
+        return self.loss_scale if isinstance(self.loss_scale, AutoLossScale) else None
 
     @property
-    def divisor(self) -> int:
-        """What the sum of equally weighted micro-batches is divided by."""
-        return (self.gradient_accumulation_count or 1) if self.reduction == "mean" else 1
+    def accumulation_method(self) -> str:
+        """The name of the reduction that suits `gradient_dtype`. A sum would overflow float16."""
+        return "RUNNING_MEAN" if self.gradient_dtype == "float16" else "SUM"
+
+    @property
+    def skips(self) -> bool:
+        return bool(self.dynamic_scale if self.skip_nonfinite is None else self.skip_nonfinite)
 
     @property
     def weighted(self) -> bool:
@@ -197,7 +212,7 @@ class Options(schema.Settings):
                 "as in outputs=('learning_rate', 'loss').",
                 key="learning_rate",
             )
-        if self.dynamic_scale and self.skip_nonfinite is False:
+        if self.dynamic_scale and not self.auto_scale and self.skip_nonfinite is False:
             refuse("skip_nonfinite", False, "a dynamic loss scale overflows by design. Remove it, or fix the scale.")
         if self.weighted and self.reduction == "sum":
             refuse("reduction", "sum", "a 'weight' output asks for a weighted mean. Remove one of the two.")

@@ -20,12 +20,14 @@ class Spec:
     own_values: Mapping[str, Any]
     """Those of the algorithm's own options."""
     options: Options
+    stated: frozenset[str] = frozenset()
+    """The options that were given, even at their defaults. That decides warnings only, and is no part of the value."""
 
     @classmethod
     def parse(cls, algorithm: Algorithm, given: Mapping[str, Any]) -> Spec:
         values = schema.parse(algorithm.all_options, given, algorithm.name)
         own = {option.name: values.pop(option.name) for option in algorithm.own_options}
-        return cls(algorithm, MappingProxyType(own), Options.resolve(values))
+        return cls(algorithm, MappingProxyType(own), Options.resolve(values), frozenset(given))
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Spec:

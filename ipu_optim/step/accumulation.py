@@ -1,27 +1,87 @@
-"""Agreeing with a pipeline or an accumulation wrapper that has added the micro-batches up."""
+"""Taking gradients over from whatever has accumulated them: a pipeline, a wrapper, or the step's own windows."""
 
 from __future__ import annotations
 
+import warnings
+from typing import Any
+
 import tensorflow as tf
 
-from ipu_optim import schema
+from ipu_optim import _compat, schema
+from ipu_optim.errors import ConfigWarning, IpuWarning
 from ipu_optim.spec.options import Options
+from ipu_optim.step.gradients import Gradients
 from ipu_optim.targets import Accumulation
 
+_FIX = "Pass **optimizer_function.pipeline_kwargs to pipeline()."
 
-def check_agreement(options: Options, outside: Accumulation) -> list[tf.Operation]:
-    """Refuse a pipeline that accumulates otherwise than the options say. A run-time count gets an assertion."""
-    count, fix = options.gradient_accumulation_count, "Pass **optimizer_function.pipeline_kwargs to pipeline()."
-    if outside.method not in (None, "SUM") and not options.weighted and (count or options.reduction == "sum"):
-        problem = f"the factory expects summed micro-batches, but reduction_method is {outside.method}. {fix}"
-        schema.refuse("reduction", options.reduction, problem)
+
+def completed(options: Options, outside: Accumulation | None) -> Accumulation:
+    """Fill in what is not known with what the options ask for. A count that remains unknown is taken for 1."""
+    count, method, shards_state = outside or Accumulation()
+    count = options.gradient_accumulation_count or (1 if count is None else count)
+    return Accumulation(count, method or options.accumulation_method, shards_state)
+
+
+def multiple(how: Accumulation) -> Any:
+    """Return how many times the mean of the micro-batches an accumulated gradient is."""
+    return _number(how.count) if how.method == "SUM" else 1
+
+
+def divisor(options: Options, how: Accumulation) -> Any:
+    """Return what an accumulated gradient is divided by, to be the mean or the sum that the options ask for."""
+    if options.reduction == "sum":
+        return 1 if how.method == "SUM" else 1 / _number(how.count)
+    return multiple(how) if options.gradient_accumulation_count else 1  # With no count, it is used as it comes.
+
+
+def for_exchange(gradients: Gradients, options: Options, how: Accumulation) -> tuple[Gradients, Any]:
+    """Return the gradients in `gradient_dtype`, and what to multiply them by to get the given ones back.
+
+    Sums that must be narrowed become means first, which fit.
+    """
+    dtype = tf.as_dtype(options.gradient_dtype)
+    if all(value.dtype == dtype for value in gradients.values):
+        return gradients, 1
+    share, values = 1 / multiple(how), []
+    for value in gradients.values:
+        with _compat.colocated(value):
+            values.append(tf.cast(tf.cast(value, tf.float32) * share, dtype))
+    return gradients._replace(values=values), multiple(how)
+
+
+def warn_of_sums(options: Options, outside: Accumulation, dtypes: set[tf.DType], *, expects_mean: bool) -> None:
+    """`dtypes` are those of the accumulators."""
+    if outside.method != "SUM" or (not tf.is_tensor(outside.count) and outside.count == 1):
+        return
+    if tf.float16 in dtypes:
+        message = (
+            "Micro-batches are summed in float16 accumulators, which overflow long before their mean would. "
+            "Accumulate in float32, or as a running mean, which gradient_dtype='float16' asks for. " + _FIX
+        )
+        warnings.warn(message, IpuWarning, stacklevel=2)
+    if expects_mean and options.reduction == "mean" and not (options.gradient_accumulation_count or options.weighted):
+        message = (
+            "Micro-batches are summed, and the factory has no gradient_accumulation_count to divide by, so the update "
+            "is that of their sum. Give the factory the count, or say reduction='sum' if that is meant."
+        )
+        warnings.warn(message, ConfigWarning, stacklevel=2)
+
+
+def _number(count: Any) -> Any:
+    return tf.cast(count, tf.float32) if tf.is_tensor(count) else count
+
+
+def check_count(options: Options, outside: Accumulation) -> list[tf.Operation]:
+    """Refuse a pipeline that has another count than the options. A run-time count gets an assertion."""
+    count = options.gradient_accumulation_count
     if count is None or outside.count is None:
         return []
     if tf.is_tensor(outside.count):
-        message = f"gradient_accumulation_count is {count} in the factory. {fix} The pipeline's count is"
+        message = f"gradient_accumulation_count is {count} in the factory. {_FIX} The pipeline's count is"
         name = "gradient_accumulation_count_differs_from_the_pipeline"  # All that an IPU shows.
         return [tf.debugging.Assert(tf.equal(outside.count, count), [message, outside.count], name=name)]
     if outside.count != count:
-        problem = f"the pipeline accumulates {outside.count} micro-batches. {fix}"
+        problem = f"the pipeline accumulates {outside.count} micro-batches. {_FIX}"
         schema.refuse("gradient_accumulation_count", count, problem)
     return []

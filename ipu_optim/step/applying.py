@@ -20,9 +20,18 @@ def apply_gradients(
     supplied: Supplied,
     global_step: tf.Variable | None,
     around: Surroundings,
+    *,
+    expects_mean: bool = False,
 ) -> tf.Operation:
+    """With `expects_mean`, the adapter promises the mean over micro-batches even if no option asks for it."""
     step, options, outside = state.step(), state.spec.options, around.accumulation
-    given = gradients.collected(grads_and_vars, options, step.carrier)
+    pairs = list(grads_and_vars)
+    given = gradients.collected(pairs, options, step.carrier)
+    if outside:
+        dtypes = {gradient.dtype for gradient, _ in pairs if gradient is not None}
+        accumulation.warn_of_sums(
+            options, outside, dtypes, expects_mean=expects_mean or "reduction" in state.spec.stated
+        )
     count = 1 if outside else options.gradient_accumulation_count or 1
     synchronous = around.synchronous_replicas
     engine = replicas.current(around.target, synchronous, given.weights, step.counters.metrics["applied_steps"])
@@ -40,10 +49,10 @@ def apply_gradients(
     def update(tensors: Any) -> tf.Operation:
         values, total, outputs = tensors
         ours = given._replace(values=values, total=total[0] if total else None)
-        step.function_for(weights, around.target)
+        step.function_for(weights, around.target, outside)
         if call:
             return step.windows.add(call, ours, around, lambda sums: step.apply(sums, outputs, setting))
-        with tf.control_dependencies(accumulation.check_agreement(options, outside) if outside else []):
+        with tf.control_dependencies(accumulation.check_count(options, outside) if outside else []):
             return step.apply(ours._replace(idle=()), outputs, setting)
 
     tensors = given.values, [given.total] if options.weighted else [], dict(supplied)

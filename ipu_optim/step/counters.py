@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Any, Sequence
 
 import tensorflow as tf
 
@@ -63,11 +63,19 @@ class Counters:
             ]
         return done
 
-    def rescale(self, scale: tf.Tensor, finite: tf.Tensor, informative: tf.Tensor | None) -> list[tf.Operation]:
-        """Move a dynamic scale on, unless the update held no examples and so says nothing about it."""
-        assert self._options.dynamic_scale
-        streak = self._finite_streak.read_value()
-        new = self._options.dynamic_scale.advance(scale, streak, finite)
+    def rescale(
+        self, scale: tf.Tensor, finite: Any, informative: tf.Tensor | None, *sizes: tf.Tensor
+    ) -> list[tf.Operation]:
+        """Move the scale on, unless the update held no examples and so says nothing about it.
+
+        An auto scale also takes the share of large elements, and the number of updates before this one.
+        """
+        dynamic, auto, streak = self._options.dynamic_scale, self._options.auto_scale, self._finite_streak.read_value()
+        assert dynamic
+        if auto:
+            new = auto.steer(scale, streak, True if finite is None else finite, *sizes)
+        else:
+            new = dynamic.advance(scale, streak, finite)
         if informative is not None:
             new = tf.where(informative, new[0], scale), tf.where(informative, new[1], streak)
         return [self.metrics["loss_scale"].assign(new[0]), self._finite_streak.assign(new[1])]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from typing import Any, Iterable, NamedTuple, Sequence
 
 import tensorflow as tf
@@ -16,6 +17,7 @@ class Gradients(NamedTuple):
 
     weights: Sequence[tf.Variable]
     values: Sequence[tf.Tensor]
+    """Each in float32 or in `gradient_dtype`."""
     total: tf.Tensor | None
     """With a `weight` output, the total of those weights."""
     idle: Sequence[tf.Variable] = ()
@@ -31,10 +33,13 @@ def collected(grads_and_vars: Iterable[tuple[Any, Any]], options: Options, carri
     given = [weight for _, weight in pairs if weight is not carrier]
     chosen = variables.chosen_among(given, options.var_list)
     sums: dict[int, tf.Tensor] = {}
+    uses = collections.Counter(map(id, given))
     for gradient, weight in pairs:
         if gradient is not None and id(weight) in chosen:
             variables.check_supported(weight)
-            dense = densified(gradient, weight)
+            is_narrow = getattr(gradient, "dtype", None) == tf.float16 == options.gradient_dtype
+            stays = is_narrow and not isinstance(gradient, tf.IndexedSlices) and uses[id(weight)] == 1
+            dense = tf.convert_to_tensor(gradient) if stays else densified(gradient, weight)
             sums[id(weight)] = sums[id(weight)] + dense if id(weight) in sums else dense
     if not sums:
         names = ", ".join(variables.name_of(weight) for weight in given[:20]) or "none"

@@ -16,7 +16,7 @@ from ipu_optim.step.store import PER_WEIGHT
 
 def algorithm_slots(names: Iterable[str]) -> set[str]:
     """Leave out the slots that the step keeps for itself."""
-    steps = (update.MASTER, moving_average.SLOT, windows.SLOT)
+    steps = (update.MASTER, moving_average.SLOT, *windows.SLOTS.values())
     return {name for name in names if name not in steps and not name.endswith(PER_WEIGHT)}
 
 
@@ -30,6 +30,8 @@ def unfit(spec: Spec, saved: _compat.SavedObject, slots: Collection[str]) -> set
         change = f"gradient_accumulation_count is now {options.gradient_accumulation_count or 'unset'}"
     elif pending and options.weighted != (windows.CARRIER in saved.names):
         change = f"outputs now has {'a' if options.weighted else 'no'} 'weight'"
+    elif pending and (windows.SLOTS["float16"] in slots) != (options.gradient_dtype == "float16"):
+        change = f"gradient_dtype is now {options.gradient_dtype}"
     else:
         return set()
     _warn(

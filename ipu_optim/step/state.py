@@ -180,7 +180,7 @@ class OptimizerState:
         if tf.executing_eagerly() and set(self._steps) <= {None} and self._store.has_waiting_values:
             carrier, waiting = self.step().carrier, self._store.waiting_slots()
             weights = {id(weight): weight for weight, _ in waiting if weight is not carrier}
-            self.create(list(weights.values()), accumulators=any(name == windows.SLOT for _, name in waiting))
+            self.create(list(weights.values()), accumulators=any(name in windows.SLOTS.values() for _, name in waiting))
 
 
 def is_late_in(slots: Collection[str]) -> bool:

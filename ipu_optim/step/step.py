@@ -9,14 +9,14 @@ import tensorflow as tf
 from ipu_optim import replicas
 from ipu_optim.spec import rate
 from ipu_optim.spec.specification import Spec
-from ipu_optim.step import clipping
+from ipu_optim.step import accumulation, clipping
 from ipu_optim.step.counters import Counters
 from ipu_optim.step.gradients import Gradients
 from ipu_optim.step.store import Store
 from ipu_optim.step.surroundings import Surroundings
 from ipu_optim.step.update import Update
 from ipu_optim.step.windows import CARRIER, Windows
-from ipu_optim.targets import Target, skipping
+from ipu_optim.targets import Accumulation, Target, skipping
 
 Supplied = Mapping[str, Any]
 """The last stage's outputs, by the names that the `outputs` option gives them."""
@@ -54,18 +54,20 @@ class Step:
             loss = tf.cast(loss, tf.float32) * self.counters.loss_scale()
         return loss
 
-    def function_for(self, weights: Sequence[tf.Variable], target: Target) -> Any:
+    def function_for(self, weights: Sequence[tf.Variable], target: Target, outside: Accumulation | None = None) -> Any:
         """Return the update of these weights, and create its state if need be. Do that outside any branch."""
         options = self.options
-        scales = self.changes_loss or options.divisor != 1 or bool(options.clip_norm)
-        return self.update.function_for(weights, target, scales=scales)
+        divisor = accumulation.divisor(options, accumulation.completed(options, outside))
+        divides = tf.is_tensor(divisor) or divisor != 1 or options.gradient_dtype != "float32"
+        return self.update.function_for(weights, target, scales=bool(self.changes_loss or divides or options.clip_norm))
 
     def apply(self, gradients: Gradients, supplied: Supplied, setting: Setting) -> tf.Operation:
         """Make one update from one replica's accumulated gradients."""
         options, (around, engine, global_steps) = self.options, setting
-        target = around.target
+        target, how = around.target, accumulation.completed(options, around.accumulation)
 
         # Average over replicas, in one exchange. A rate from the last stage may come from each replica's data.
+        gradients, shrunk_by = accumulation.for_exchange(gradients, options, how)
         learning_rate = self._scheduled_rate(supplied)
         values = [*gradients.values, *([gradients.total] if options.weighted else [])]
         if "learning_rate" in supplied or "global_step" in supplied:
@@ -78,9 +80,10 @@ class Step:
         if options.weighted:
             *values, total = values
             informative = tf.not_equal(total, 0.0)
-            factor = 1 / (scale * tf.where(informative, total, 1.0))  # An IPU may be set to stop at a division by 0.
+            divisor = tf.where(informative, total, 1.0)  # An IPU may be set to stop at a division by 0.
         else:
-            factor, informative = 1 / (scale * options.divisor), None
+            divisor, informative = accumulation.divisor(options, how), None
+        factor = shrunk_by / (scale * divisor)
 
         # Check. The norm is finite only if every element is, on every replica.
         measured = options.skips or options.clip_norm
@@ -96,19 +99,27 @@ class Step:
         # Clip, and update.
         if options.clip_norm:
             factor = factor * clipping.shrinkage(norm, options.clip_norm)
-        function = self.function_for(gradients.weights, target)
+        function = self.function_for(gradients.weights, target, around.accumulation)
         update = self._sparing_the_idle(
             lambda: function(learning_rate, tf.convert_to_tensor(factor), *values), gradients._replace(values=values)
         )
         done = update() if applied is None else target.only_if(applied, update, function.captured_inputs)
 
         # Count.
-        with tf.control_dependencies([done]):
+        rescales = options.dynamic_scale and not around.wrapper_scales
+        sizes = self._steering(values, accumulation.multiple(how) / shrunk_by, target) if rescales else []
+        with tf.control_dependencies([done, *sizes]):
             counted = self.counters.count(applied, learning_rate, norm, global_steps, target)
-            if options.dynamic_scale and not around.wrapper_scales:
-                target.require_visible_overflow()
-                counted += self.counters.rescale(scale, finite, informative)
+            counted += self.counters.rescale(scale, finite, informative, *sizes) if rescales else []
         return tf.group(counted)
+
+    def _steering(self, values: Sequence[tf.Tensor], multiple: Any, target: Target) -> list[tf.Tensor]:
+        """Return what a scale goes by besides overflow. `values` are `multiple` times the scaled mean gradient."""
+        auto = self.options.auto_scale
+        if not auto:
+            target.require_visible_overflow()
+            return []
+        return [clipping.share_above(values, auto.edge * multiple), self.counters.metrics["applied_steps"].read_value()]
 
     def _sparing_the_idle(self, update: Callable[[], tf.Tensor], gradients: Gradients) -> Callable[[], tf.Tensor]:
         """A weight that had no gradient in a whole window keeps its value and its state."""

@@ -9,7 +9,17 @@ import tensorflow as tf
 
 from ipu_optim import _compat
 from ipu_optim.spec.specification import Spec
-from ipu_optim.step import building, clipping, fusion, moving_average, patterns, rule, variables, windows
+from ipu_optim.step import (
+    building,
+    clipping,
+    fusion,
+    master_weights,
+    moving_average,
+    patterns,
+    rule,
+    variables,
+    windows,
+)
 from ipu_optim.step.ages import Ages
 from ipu_optim.step.rule import UpdateRule
 from ipu_optim.step.store import Store
@@ -55,7 +65,7 @@ class Update:
                 self._trace(rate, factor if scales else None, gradients, weights, target)
                 return tf.constant(True)
 
-            specs = [tf.TensorSpec(shape, tf.float32) for shape in ((), (), *(w.shape for w in weights))]
+            specs = [tf.TensorSpec([])] * 2 + [tf.TensorSpec(w.shape, self._options.gradient_dtype) for w in weights]
             self._functions[key] = tf.function(update, autograph=False).get_concrete_function(*specs)
         return self._functions[key]
 
@@ -87,7 +97,7 @@ class Update:
                 if constraint:
                     copy.assign(tf.cast(constraint(copy.read_value()), copy.dtype), read_value=False)
                 if copy is not weight:
-                    weight.assign(tf.cast(copy, weight.dtype), read_value=False)
+                    master_weights.store(copy, weight, target, lasting=self._options.master_weights)
             self._advance(averages, weights, copies)
         self._adopt(optimizer, weights, copies, created)
 
@@ -137,10 +147,7 @@ class Update:
         if weight.dtype == tf.float32 or (computes_in_float32 and not keep):
             return weight
         master = self._store.slot(weight, MASTER)
-        value = tf.cast(weight, tf.float32)
-        if keep:  # The copy follows the weight wherever that was initialized, restored or assigned.
-            value = tf.where(tf.equal(tf.cast(master, weight.dtype), weight), master, value)
-        master.assign(value, read_value=False)
+        master.assign(master_weights.current(master, weight) if keep else tf.cast(weight, tf.float32), read_value=False)
         return master
 
     def _decayed(self, gradient: tf.Tensor, weight: tf.Variable) -> tf.Tensor:
@@ -177,7 +184,7 @@ class Update:
         """Put what the optimizer created in the store: slots under their weights, the rest by name."""
         slots = set()
         taken = {
-            windows.SLOT: True,
+            **dict.fromkeys(windows.SLOTS.values(), True),
             moving_average.SLOT: self._options.moving_average,
             MASTER: any(copy is not weight for weight, copy in zip(weights, copies)),
         }

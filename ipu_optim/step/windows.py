@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass, field
-from typing import Callable, Iterable, NamedTuple, Sequence
+from typing import Any, Callable, Iterable, NamedTuple, Sequence
 
 import tensorflow as tf
 
@@ -23,10 +23,12 @@ from ipu_optim.step.gradients import Gradients
 from ipu_optim.step.store import PER_WEIGHT, Store
 from ipu_optim.step.surroundings import Surroundings
 
-SLOT, SEEN, CARRIER = "micro_batch_sum", "micro_batches", "weight"
+SLOTS = {"float32": "micro_batch_sum", "float16": "micro_batch_mean"}
+"""What holds a weight's gradients in each `gradient_dtype`. Below, both are called sums."""
+SEEN, CARRIER = "micro_batches", "weight"
 BOOKKEEPING = tuple(name + PER_WEIGHT for name in (SEEN, "loss_scale", CARRIER))
 """The scalars of each window but the first, which are slots of one of its weights."""
-NAMES = (SLOT, SEEN, *BOOKKEEPING)
+NAMES = (*SLOTS.values(), SEEN, *BOOKKEEPING)
 
 
 @dataclass(eq=False)
@@ -40,6 +42,16 @@ class _Window:
     """Whether a graph holds a call for it, which cannot learn of later members."""
 
 
+class _Scalars(NamedTuple):
+    """A window's scalars after a call."""
+
+    seen: tf.Tensor
+    total: tf.Tensor | None
+    scale: tf.Tensor | None = None
+    ratio: tf.Tensor | None = None
+    """The window's scale over the current one, unless they are sure to be equal."""
+
+
 class Call(NamedTuple):
     """The windows that one call adds to, which is one unless it joins two models, and the weights that they update."""
 
@@ -50,6 +62,7 @@ class Call(NamedTuple):
 class Windows:
     def __init__(self, options: Options, store: Store, counters: Counters, carrier: tf.Variable | None) -> None:
         self._options, self._store, self._counters, self._carrier = options, store, counters, carrier
+        self._slot, self._keeps_mean = SLOTS[options.gradient_dtype], options.accumulation_method != "SUM"
         self._first: _Window | None = None
         self._window_of: dict[int, _Window] = {}
         self._restored: dict[int, tf.Variable] = {}
@@ -57,7 +70,7 @@ class Windows:
 
     def resume(self, weight: tf.Variable, slot: str) -> None:
         """Take note that a saved state has this slot for this weight."""
-        if slot == SLOT and weight is not self._carrier:
+        if slot == self._slot and weight is not self._carrier:
             self._restored[id(weight)] = weight
         elif slot in BOOKKEEPING:
             self._restored_owners.add(id(weight))
@@ -66,7 +79,7 @@ class Windows:
         """Create the sums of these weights, and the windows that are known to exist."""
         self._first_window()
         for weight in weights:
-            self._store.slot(weight, SLOT)
+            self._sum_of(weight)
             if id(weight) in self._restored_owners:
                 self._later_window(weight)
 
@@ -77,19 +90,19 @@ class Windows:
     def plan(self, gradients: Gradients) -> Call:
         """Find or create the state for a call. Do that outside any branch."""
         windows = self._windows_of([*gradients.weights, *gradients.idle])
-        new = [weight for weight in gradients.weights if SLOT not in self._store.slots_of(weight)]
+        new = [weight for weight in gradients.weights if not self._has_sum(weight)]
         if new and any(window.is_traced for window in windows):
             _warn_of_late_members(new)
         if tf.inside_function() and tf.compat.v1.executing_eagerly_outside_functions():
             # This trace may close a window to which a later one has added, so it must know those weights already.
-            unused = [w for w in gradients.idle if SLOT not in self._store.slots_of(w) and w.trainable]
+            unused = [w for w in gradients.idle if not self._has_sum(w) and w.trainable]
             self._store.reserve(w for w in unused if not self._store.slots_of(w) and id(w) not in self._restored)
             new += unused
         members = {key: weight for window in windows for key, weight in window.members.items()}
         self.create([*new, *(weight for key, weight in members.items() if key in self._restored)])
         for window in windows:
             window.is_traced |= not tf.executing_eagerly()
-        return Call(windows, [weight for weight in members.values() if SLOT in self._store.slots_of(weight)])
+        return Call(windows, [weight for weight in members.values() if self._has_sum(weight)])
 
     def add(
         self, call: Call, gradients: Gradients, around: Surroundings, apply: Callable[[Gradients], tf.Operation]
@@ -97,55 +110,65 @@ class Windows:
         """Add one micro-batch, and hand the sums to `apply` if that fills the window."""
         count = self._options.gradient_accumulation_count
         given = dict(zip(map(id, gradients.weights), gradients.values))
-        ratios, scalars = {}, {}
-        for window in call.windows:
-            ratios[window], scalars[window] = self._advanced(window, gradients.total, around)
-        sums = {id(w): self._added(w, given.get(id(w)), ratios[self._window_of[id(w)]]) for w in call.weights}
-        changed = [pair for window in call.windows for pair in scalars[window].values()]
-        changed += [(self._store.slot(w, SLOT), sums[id(w)]) for w in call.weights if id(w) in given]
+        after = {window: self._advanced(window, gradients.total, around) for window in call.windows}
+        sums = [self._added(w, given.get(id(w)), after[self._window_of[id(w)]]) for w in call.weights]
+        changed = [pair for window in call.windows for pair in _assignments(window, after[window])]
+        changed += [(self._sum_of(w), x) for w, x in zip(call.weights, sums) if id(w) in given or self._keeps_mean]
 
         def close() -> tf.Tensor:
-            factors = {window: self._to_nominal(call, window, scalars, ratios[window]) for window in call.windows}
-            values = [sums[id(w)] * factors[self._window_of[id(w)]] for w in call.weights]
-            total = scalars[call.windows[0]]["total"][1] if self._options.weighted else None
+            first = after[call.windows[0]]
+            factors = {window: self._to_nominal(after[window], first) for window in call.windows}
+            values = [_times(x, factors[self._window_of[id(w)]]) for w, x in zip(call.weights, sums)]
             idle = [weight for weight in call.weights if id(weight) not in given]
-            emptied = [v for each in scalars.values() for name, (v, _) in each.items() if name != "scale"]
-            emptied += [self._store.slot(weight, SLOT) for weight in call.weights]
-            done = self._keeping_first_in_scale(call, lambda: apply(Gradients(call.weights, values, total, idle)))
+            closed = Gradients(call.weights, values, self._total_of(first), idle)
+            done = self._keeping_first_in_scale(call, lambda: apply(closed))
+            emptied = [v for window in call.windows for v in (window.seen, window.total) if v is not None]
+            emptied += map(self._sum_of, call.weights)
             return _assigned([(v, tf.zeros(v.shape, v.dtype)) for v in emptied], after=[done])
 
-        full = tf.reduce_any([each["seen"][1] >= count for each in scalars.values()])
+        full = tf.reduce_any([each.seen >= count for each in after.values()])
         with tf.control_dependencies([value for _, value in changed]):
             return tf.group(tf.cond(around.target.assume_equal(full), close, lambda: _assigned(changed)))
 
-    def _advanced(
-        self, window: _Window, total: tf.Tensor | None, around: Surroundings
-    ) -> tuple[tf.Tensor | None, dict[str, tuple[tf.Variable, tf.Tensor]]]:
-        """Return the window's scale over the current one, and its scalars, each with its value after this call."""
+    def _advanced(self, window: _Window, total: tf.Tensor | None, around: Surroundings) -> _Scalars:
         seen = window.seen.read_value()
-        scalars = {"seen": (window.seen, seen + 1)}
-        if window.total is not None:
-            scalars["total"] = (window.total, window.total + total)
+        after = _Scalars(seen + 1, None if window.total is None else window.total + total)
         if around.wrapper_scales or (window is self._first and self._options.dynamic_scale):
-            return None, scalars
+            return after
         current = self._counters.loss_scale()
         scale = tf.where(tf.equal(seen, 0), current, window.scale)
-        return scale / current, {**scalars, "scale": (window.scale, scale)}
+        return after._replace(scale=scale, ratio=scale / current)
 
-    def _added(self, weight: tf.Variable, gradient: tf.Tensor | None, ratio: tf.Tensor | None) -> tf.Tensor:
-        total = self._store.slot(weight, SLOT).read_value()
-        return total if gradient is None else total + (gradient if ratio is None else gradient * ratio)
+    def _added(self, weight: tf.Variable, gradient: tf.Tensor | None, after: _Scalars) -> tf.Tensor:
+        total = self._sum_of(weight).read_value()
+        if gradient is not None and after.ratio is not None:
+            gradient = tf.cast(gradient, tf.float32) * after.ratio
+        if not self._keeps_mean:
+            return total if gradient is None else total + gradient
+        mean, gradient = tf.cast(total, tf.float32), 0.0 if gradient is None else tf.cast(gradient, tf.float32)
+        return tf.cast(mean + (gradient - mean) / tf.cast(after.seen, tf.float32), total.dtype)
 
-    def _to_nominal(self, call: Call, window: _Window, scalars: dict, ratio: tf.Tensor | None) -> tf.Tensor:
+    def _total_of(self, after: _Scalars) -> tf.Tensor | None:
+        """Return the total of a `weight` output, reduced as the gradients are."""
+        is_mean = self._keeps_mean and after.total is not None
+        return after.total / tf.cast(after.seen, tf.float32) if is_mean else after.total
+
+    def _to_nominal(self, after: _Scalars, first: _Scalars) -> tf.Tensor:
         """Return what makes a window's sums those that the step expects: of a full count, at the current scale."""
-        options, own = self._options, scalars[window]
+        options = self._options
         if options.weighted:
-            factor = tf.math.divide_no_nan(scalars[call.windows[0]]["total"][1], own["total"][1])
-        elif options.reduction == "mean":
-            factor = options.gradient_accumulation_count / tf.cast(own["seen"][1], tf.float32)
+            factor = tf.math.divide_no_nan(self._total_of(first), self._total_of(after))
         else:
-            factor = tf.constant(1.0)
-        return factor if ratio is None else factor / ratio
+            fullness = tf.cast(after.seen, tf.float32) / options.gradient_accumulation_count
+            as_asked = self._keeps_mean == (options.reduction == "mean")
+            factor = tf.constant(1.0) if as_asked else fullness if self._keeps_mean else 1 / fullness
+        return factor if after.ratio is None else factor / after.ratio
+
+    def _sum_of(self, weight: tf.Variable) -> tf.Variable:
+        return self._store.slot(weight, self._slot, dtype=tf.as_dtype(self._options.gradient_dtype))
+
+    def _has_sum(self, weight: tf.Variable) -> bool:
+        return self._slot in self._store.slots_of(weight)
 
     def _keeping_first_in_scale(self, call: Call, apply: Callable[[], tf.Operation]) -> tf.Operation:
         """Another window's update may change the variable that says which scale the first one's sums have."""
@@ -159,8 +182,8 @@ class Windows:
             ratio = first.scale.read_value() / before
         elsewhere = {key for key, window in self._window_of.items() if window is not first}
         weights = [w for key, w in {**self._restored, **first.members}.items() if key not in elsewhere]
-        sums = [self._store.slots_of(w)[SLOT] for w in weights if SLOT in self._store.slots_of(w)]
-        return tf.group(done, _assigned([(total, total * ratio) for total in sums]))
+        sums = [self._sum_of(w) for w in weights if self._has_sum(w)]
+        return tf.group(done, _assigned([(total, _times(total, ratio)) for total in sums]))
 
     def _windows_of(self, weights: Sequence[tf.Variable]) -> list[_Window]:
         self.create(list(self._restored.values()) if self._restored.keys() - self._window_of.keys() else [])
@@ -178,7 +201,7 @@ class Windows:
     def _first_window(self) -> _Window:
         if self._first is None:
             seen = self._counters.metrics["pending_micro_batches"] = self._store.scalar(SEEN, dtype=tf.int32)
-            total = None if self._carrier is None else self._store.slot(self._carrier, SLOT)
+            total = None if self._carrier is None else self._store.slot(self._carrier, SLOTS["float32"])
             self._first = _Window(seen, self._counters.metrics["loss_scale"], total)
         return self._first
 
@@ -189,6 +212,15 @@ class Windows:
             total = self._store.own_scalar(owner, CARRIER, 0, tf.float32) if self._options.weighted else None
             self._window_of[id(owner)] = _Window(seen, scale, total, {id(owner): owner})
         return self._window_of[id(owner)]
+
+
+def _assignments(window: _Window, after: _Scalars) -> list[tuple[tf.Variable, tf.Tensor]]:
+    pairs = (window.seen, after.seen), (window.total, after.total), (window.scale, after.scale)
+    return [(variable, value) for variable, value in pairs if value is not None]
+
+
+def _times(tensor: Any, factor: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tf.cast(tensor, tf.float32) * factor, tensor.dtype.base_dtype)
 
 
 def _assigned(pairs: Iterable[tuple[tf.Variable, tf.Tensor]], after: Sequence[tf.Operation] = ()) -> tf.Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from typing import Any, Callable, ClassVar, Iterable, NamedTuple
+from typing import Any, Callable, ClassVar, ContextManager, Iterable, NamedTuple
 
 import tensorflow as tf
 
@@ -69,6 +69,10 @@ class Target(abc.ABC):
         """Let calls of a function share their code."""
 
     @abc.abstractmethod
+    def rounding_to_nearest(self) -> ContextManager[None]:
+        """Turn any stochastic rounding off for the ops that are built inside."""
+
+    @abc.abstractmethod
     def assume_equal(self, tensor: Any) -> Any:
         """Promise that all replicas have the same value."""
 
@@ -85,6 +89,9 @@ class Replicated(Target):
 
     def outlined(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return api().outlined_function(function, unique_sharding=True)
+
+    def rounding_to_nearest(self) -> ContextManager[None]:
+        return api().scopes.stochastic_rounding(False)
 
     def assume_equal(self, tensor: Any) -> Any:
         return api().cross_replica_ops.assume_equal_across_replicas(tensor)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+import contextlib
+from typing import Any, Callable, ContextManager
 
 import tensorflow as tf
 
@@ -22,6 +23,9 @@ class Host(Target):
 
     def outlined(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return function
+
+    def rounding_to_nearest(self) -> ContextManager[None]:
+        return contextlib.nullcontext()
 
     def assume_equal(self, tensor: Any) -> Any:
         return tensor

@@ -37,6 +37,7 @@ SCHEDULED = {
 SUPPLIED = {
     "outputs": ("loss", "learning_rate", "weight"),
     "loss_scale": 8,
+    "gradient_dtype": "float16",
     "skip_nonfinite": True,
 }
 STEPPED = {

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose
 
-from ipu_optim import ConfigError, sgd, sgdm
+from ipu_optim import ConfigError, ConfigWarning, sgd, sgdm
 from ipu_optim._compat.keras import keras
 from ipu_optim.step import variables
 from tests import harness
@@ -68,3 +68,16 @@ def test_graphcore_keras_accepts_the_class():
 def test_weights_outside_var_list_get_no_accumulator():
     with stand_in.in_use():
         assert through_graphcore_keras(sgd(1, var_list="w1"), [[1], [2]]).weights == [0, -2]
+
+
+@keras_2
+def test_a_sum_that_the_factory_cannot_divide_is_reported():
+    with pytest.warns(ConfigWarning, match="no gradient_accumulation_count to divide by"):
+        assert through_graphcore_keras(sgd(1), [[1] * 4], count=4).w == -4
+
+
+@keras_2
+def test_the_running_mean_of_graphcores_applications():
+    function = sgd(1, gradient_accumulation_count=4, gradient_dtype="float16", loss_scale=8192)
+    options = {"count": 4, "dtype": tf.float16, "reduction_method": "running_mean"}
+    assert_allclose(through_graphcore_keras(function, [[1, 2, 3, 6]], **options).w, -3, rtol=2e-3)

@@ -100,7 +100,7 @@ class Binding:
         if tf.is_tensor(factor) or factor != 1:
             pairs = [(_times(gradient, factor), weight) for gradient, weight in pairs]
         supplied = {"learning_rate": self.rate_at(self.iterations)}
-        done = applying.apply_gradients(self._state, pairs, supplied, self.iterations, around)
+        done = applying.apply_gradients(self._state, pairs, supplied, self.iterations, around, expects_mean=True)
         self.saved.after_update()
         self._last_weights = [_compat.unwrap(weight) for _, weight in pairs]
         return done

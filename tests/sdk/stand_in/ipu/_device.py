@@ -21,6 +21,7 @@ class Log:
     def __init__(self):
         self.printed, self.collectives, self.programs = [], [], []
         self.replicas_diverged = False
+        self.random = np.random.RandomState(0)
 
 
 log = Log()
@@ -57,6 +58,14 @@ def launch(graph, arguments):
     split = 1 + len(graph.outputs)
     stored = [tf.raw_ops.AssignVariableOp(resource=h, value=x) for h, x in zip(handles.values(), results[split:])]
     return results[1:split], None if tf.executing_eagerly() else tf.group(results[0], *stored)
+
+
+def _either_neighbour(x):
+    with np.errstate(all="ignore"):
+        near = x.astype(np.float16)
+        far = np.nextafter(near, np.where(x > near, np.inf, -np.inf).astype(np.float16))
+        odds = np.abs(x - near) / np.abs(far.astype(np.float32) - near)
+        return np.where(log.random.uniform(size=np.shape(x)) < odds, far, near)
 
 
 def _dtype_in(handle):
@@ -129,6 +138,14 @@ class _Device:
             np.where(np.isinf(x), np.nan if self._behaviour.nanoo else np.sign(x) * 65504, x), tf.float16
         )
 
+    def _Cast(self, op, value):
+        """Of all that an IPU may round stochastically, this one does casts. Each replica draws for itself."""
+        scoped = op.node_def.attr["_stochastic_rounding"].b if "_stochastic_rounding" in op.node_def.attr else None
+        stochastic = self._behaviour.esr.name == "ON" if scoped is None else scoped
+        if stochastic and (op.inputs[0].dtype, op.outputs[0].dtype) == (tf.float32, tf.float16):
+            value = [tf.constant(_either_neighbour(x.numpy())) for x in value]
+        return [[self._rounded(tf.cast(x, op.outputs[0].dtype)) for x in value]]
+
     def _Function(self, op, *inputs):
         return self.call(called_by(op)[0], inputs)
 
@@ -174,9 +191,9 @@ class _Device:
         kept, share = {"SUM": (1, 1), "MEAN": (1, 1 / count), "RUNNING_MEAN": (n / (n + 1), 1 / (n + 1))}[
             payload_of(op)
         ]
-        terms = [tf.cast(gradient * share, op.outputs[0].dtype) for gradient in gradients]
-        totals = [total * kept + term for total, term in zip(self._totals[op], terms)] if n else terms
-        self._totals[op] = [self._rounded(total) for total in totals]
+        terms = [tf.cast(gradient, tf.float32) * share for gradient in gradients]  # One fused, scaled addition.
+        totals = [tf.cast(x, tf.float32) * kept + term for x, term in zip(self._totals[op], terms)] if n else terms
+        self._totals[op] = [self._rounded(tf.cast(total, op.outputs[0].dtype)) for total in totals]
         return [self._totals[op]]
 
     def _ResourceUpdate(self, op, count, *inputs):
