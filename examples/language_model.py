@@ -2,6 +2,10 @@
 
 The text is Python's own reference manual, one line to a sequence. Lines differ in length, so each micro-batch
 reports its number of tokens as its weight, and an update is the exact mean over tokens.
+
+float16 has master weights and a dynamic scale. pure-float16 has float16 weights and accumulators only, and relies on
+stochastic rounding; pure-float16-nearest shows what happens without that. On the CPU fallback, set
+IPU_OPTIM_ARITHMETIC=ipu for those two.
 """
 
 from __future__ import annotations
@@ -19,6 +23,14 @@ from ipu_optim import ipu
 LENGTH, WIDTH, HEADS, CHARACTERS = 32, 32, 2, 128
 MICRO_BATCH, MICRO_BATCHES, UPDATES_PER_CALL = 8, 8, 10
 PADDING, START = 0, 1
+PURE = {"gradient_dtype": "float16", "loss_scale": "auto"}
+RECIPES: dict[str, dict[str, Any]] = {
+    "float32": {},
+    # The scale multiplies a sum over tokens, so it starts lower than it would for a mean.
+    "float16": {"master_weights": True, "loss_scale": {"initial": 2**8, "growth_interval": 50}},
+    "pure-float16": PURE,
+    "pure-float16-nearest": PURE,
+}
 
 
 def load_lines() -> tuple[np.ndarray, np.ndarray]:
@@ -86,8 +98,20 @@ class Transformer:
         return float(values[0])
 
 
+def configure(precision: str) -> None:
+    config = ipu.config.IPUConfig()
+    config.auto_select_ipus = 4
+    if precision == "float16":
+        ipu_optim.expose_overflow(config)
+    if precision == "pure-float16":
+        config.floating_point_behaviour.esr = ipu.config.StochasticRoundingBehaviour.ON
+    config.configure_ipu_system()
+    ipu.utils.reset_ipu_seed(0)
+
+
 def train(precision: str, updates: int) -> float:
     """Return the validation loss per token after training."""
+    configure(precision)
     function = ipu_optim.adamw(
         learning_rate={"schedule": "cosine", "initial": 0.01, "decay_steps": updates - updates // 10},
         warmup_steps=updates // 10,
@@ -96,15 +120,13 @@ def train(precision: str, updates: int) -> float:
         clip_norm=1.0,
         weight_decay=0.01,
         exclude_from_weight_decay="embedding",
-        # The scale multiplies a sum over tokens, so it starts lower than it would for a mean.
-        loss_scale={"initial": 2**8, "growth_interval": 50} if precision == "float16" else 1,
-        master_weights=True,
+        **RECIPES[precision],
     )
     training, validation = load_lines()
     batches = tf.data.Dataset.from_tensor_slices(training).shuffle(len(training), seed=0).repeat()
     strategy = ipu.ipu_strategy.IPUStrategy()
     with strategy.scope():
-        model = Transformer(tf.as_dtype(precision))
+        model = Transformer(tf.float32 if precision == "float32" else tf.float16)
         infeed = ipu.ipu_infeed_queue.IPUInfeedQueue(batches.batch(MICRO_BATCH, drop_remainder=True))
         infeed.initializer  # noqa: B018 (reading it starts the queue)
         outfeed = ipu.ipu_outfeed_queue.IPUOutfeedQueue()
@@ -129,22 +151,15 @@ def train(precision: str, updates: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--updates", type=int, default=600, help=f"a multiple of {UPDATES_PER_CALL}")
-    parser.add_argument("--precision", choices=["float16", "float32"], help="train only in this one")
+    parser.add_argument("--precision", nargs="+", choices=RECIPES, default=["float32", "float16"])
     arguments = parser.parse_args()
     if arguments.updates <= 0 or arguments.updates % UPDATES_PER_CALL:
         parser.error(f"--updates must be a positive multiple of {UPDATES_PER_CALL}")
 
-    config = ipu.config.IPUConfig()
-    config.auto_select_ipus = 4
-    ipu_optim.expose_overflow(config)
-    config.configure_ipu_system()
-
-    precisions = [arguments.precision] if arguments.precision else ["float32", "float16"]
-    losses = {precision: train(precision, arguments.updates) for precision in precisions}
+    losses = {precision: train(precision, arguments.updates) for precision in arguments.precision}
     for precision, loss in losses.items():
-        print(f"{precision} validation loss: {loss:.4f}")
-    if len(losses) == 2:
-        print(f"float16 differs by {losses['float16'] / losses['float32'] - 1:+.2%}")
+        compared = "float32" in losses and precision != "float32"
+        print(f"{precision} validation loss: {loss:.4f}", f"({loss / losses['float32'] - 1:+.2%})" if compared else "")
 
 
 if __name__ == "__main__":

@@ -30,6 +30,9 @@ class Check(NamedTuple):
     infinite_in: int | None = None
     """The update in which one micro-batch of one replica has an infinite gradient."""
     skipped: Sequence[int] = ()
+    stochastic_rounding: bool = False
+    small_updates: bool = False
+    """Whether each update is less than half of a float16 step, which rounding to nearest would lose."""
 
     def function(self) -> Any:
         return ipu_optim.get(self.optimizer)(
@@ -42,7 +45,14 @@ class Check(NamedTuple):
     @property
     def tolerance(self) -> float:
         """The largest error allowed, as a share of the distance that the weights should move."""
+        if self.is_statistical:
+            return 0.35  # Five standard errors.
         return 1e-3 if self.dtype == "float32" else 1e-2
+
+    @property
+    def is_statistical(self) -> bool:
+        """Whether only the mean over the elements can be right."""
+        return self.small_updates and not self.options.get("master_weights")
 
 
 class Data(NamedTuple):
@@ -59,6 +69,8 @@ def all_checks() -> list[Check]:
     clip, skip = {"clip_norm": 1.0}, {"skip_nonfinite": True}
     weighted = {"outputs": ("loss", "weight")}
     sharding = {"replicated_optimizer_state_sharding": True}
+    rounded: dict[str, Any] = {"dtype": "float16", "stochastic_rounding": True}
+    narrow = {"gradient_dtype": "float16", "loss_scale": "auto", "master_weights": True, **weighted, **clip}
     return [
         *(Check(name, name, own.get(name, {})) for name in ipu_optim.available()),
         Check("graph-mode", "adam", graph_mode=True),
@@ -69,6 +81,9 @@ def all_checks() -> list[Check]:
         Check("float16", "adam", options={"master_weights": True}, dtype="float16"),
         # The largest gradients are near 1.5, so they overflow at the first two scales.
         Check("float16-overflow", "sgdm", options={"loss_scale": {"initial": 2**17}}, dtype="float16", skipped=[0, 1]),
+        Check("rounding", "sgd", small_updates=True, **rounded),
+        Check("rounding-master", "sgd", options={"master_weights": True}, small_updates=True, **rounded),
+        Check("float16-gradients", "sgdm", options=narrow, replicas=2, **rounded),
         Check("replicas", "sgdm", options=weighted, replicas=2),
         Check("replicas-skipping", "sgdm", options={**clip, **skip}, replicas=2, infinite_in=2, skipped=[2]),
         Check("state-sharding", "adam", options=skip, pipeline_options=sharding, replicas=2),
@@ -82,6 +97,11 @@ def data_for(check: Check) -> Data:
     if check.infinite_in is not None:
         gradients[-1][check.infinite_in, -1, 0] = np.inf
     initial = [random.uniform(-1, 1, shape).astype(check.dtype) for shape in SHAPES]
+    if check.small_updates:
+        initial, gradients = (
+            [np.full_like(w, 1.5) for w in initial],
+            [((12 + g) / 3000).astype(np.float32) for g in gradients],
+        )
     return Data(initial, gradients, random.randint(1, 9, window).astype(np.float32))
 
 

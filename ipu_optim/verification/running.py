@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, NamedTuple
+import contextlib
+import os
+from typing import Any, Callable, ContextManager, NamedTuple
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -27,15 +30,16 @@ def run(check: Check, most_ipus: int) -> Outcome:
         return Outcome("skipped", f"it needs {ipus} IPUs")
     if backend() == "ipu_model" and check.replicas > 1:
         return Outcome("skipped", "the IPU Model has no replicas")
-    if backend() == "ipu_model" and check.dtype == "float16" and check.skipped:
+    if backend() == "ipu_model" and check.dtype == "float16" and (check.skipped or check.stochastic_rounding):
         return Outcome("skipped", "the IPU Model ignores floating_point_behaviour")
     try:
-        _configure(ipus)
+        _configure(ipus, check)
     except tf.errors.OpError as error:
         return Outcome("skipped" if check.replicas > 1 else "FAILED", f"cannot attach {ipus} IPUs: {error.message}")
     try:
         data = data_for(check)
-        weights, applied = (_in_session if check.graph_mode else _in_strategy)(check, data, mapping)
+        with _device_arithmetic() if check.stochastic_rounding else contextlib.nullcontext():
+            weights, applied = (_in_session if check.graph_mode else _in_strategy)(check, data, mapping)
         return _compare(check, data, weights, applied)
     except Exception as error:
         return Outcome("FAILED", f"{type(error).__name__}: {error}")
@@ -44,17 +48,30 @@ def run(check: Check, most_ipus: int) -> Outcome:
 def _compare(check: Check, data: Data, weights: list[np.ndarray], applied: int) -> Outcome:
     if applied != UPDATES - len(check.skipped):
         return Outcome("FAILED", f"{applied} of {UPDATES} updates were applied, not {UPDATES - len(check.skipped)}")
-    triples = zip(weights, expected_weights(check, data), data.initial)
-    error = np.max([np.abs(actual - right).max() / np.abs(right - start).max() for actual, right, start in triples])
+    triples = [weights, expected_weights(check, data), data.initial]
+    if check.is_statistical:
+        triples = [[np.concatenate(list(map(np.ravel, each))).mean(dtype=np.float64)] for each in triples]
+    error = np.max(
+        [np.abs(actual - right).max() / np.abs(right - start).max() for actual, right, start in zip(*triples)]
+    )
     return Outcome(
         "passed" if error <= check.tolerance else "FAILED", f"error {error:.0e}, limit {check.tolerance:.0e}"
     )
 
 
-def _configure(ipus: int) -> None:
+def _device_arithmetic() -> ContextManager[Any]:
+    """The fallback rounds stochastically only when it is asked to imitate the device."""
+    return mock.patch.dict(os.environ, IPU_OPTIM_ARITHMETIC="ipu")
+
+
+def _configure(ipus: int, check: Check) -> None:
     config = api().config.IPUConfig()
     config.auto_select_ipus = ipus
-    expose_overflow(config)
+    if check.stochastic_rounding:  # These checks also leave overflow hidden, as it is by default.
+        config.floating_point_behaviour.esr = api().config.StochasticRoundingBehaviour.ON
+        config.experimental.enable_prng_stability = check.replicas > 1
+    else:
+        expose_overflow(config)
     config.configure_ipu_system()
 
 
@@ -83,7 +100,12 @@ def _build(check: Check, data: Data, mapping: list[int]) -> tuple[Callable[[], A
             **check.pipeline_options,
         )
 
-    return program, lambda: [first, second, function.metrics["applied_steps"]], infeed
+    def results() -> list[tf.Variable]:
+        exact = check.small_updates and not check.is_statistical  # Then the weights are too coarse to tell.
+        weights = [function.get_slot(weight, "master") if exact else weight for weight in (first, second)]
+        return [*weights, function.metrics["applied_steps"]]
+
+    return program, results, infeed
 
 
 def _in_strategy(check: Check, data: Data, mapping: list[int]) -> tuple[list[np.ndarray], int]:

@@ -108,3 +108,16 @@ def test_a_registered_optimizer_is_compared_with_the_host(sdk, scratch_registry)
 def test_an_unknown_check_lists_the_others():
     result = verify("clpping")
     assert result.exit_code == 2 and "Did you mean 'clipping'?" in result.output
+
+
+def test_a_device_that_rounds_to_nearest_fails(sdk, monkeypatch):
+    monkeypatch.setattr(sdk._device, "_either_neighbour", lambda x: x)
+    assert "FAILED   error 1e+00" in verify("rounding").output
+
+
+def test_a_master_weight_that_trusts_a_second_cast_fails(sdk, monkeypatch):
+    def by_casting(master, weight):
+        return tf.where(tf.cast(master, weight.dtype) == weight, master, tf.cast(weight, tf.float32))
+
+    monkeypatch.setattr("ipu_optim.step.master_weights.current", by_casting)
+    assert "FAILED   error" in verify("rounding-master").output

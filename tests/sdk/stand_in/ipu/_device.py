@@ -93,6 +93,7 @@ class _Device:
             _rules.refuse("Unimplemented", "The IPU Model cannot run replicas.")
         self.replicas = range(graph._replicas)
         self._behaviour = settings.floating_point_behaviour
+        self._stable = settings.experimental.enable_prng_stability
         self._runs = collections.Counter()
         self._totals, self._stage_inputs, self._dequeued = {}, {}, {}
         self._replaying = False  # A backward stage computes its forward stage again, from the same element.
@@ -139,11 +140,13 @@ class _Device:
         )
 
     def _Cast(self, op, value):
-        """Of all that an IPU may round stochastically, this one does casts. Each replica draws for itself."""
+        """Of all that an IPU may round stochastically, this one does casts."""
         scoped = op.node_def.attr["_stochastic_rounding"].b if "_stochastic_rounding" in op.node_def.attr else None
         stochastic = self._behaviour.esr.name == "ON" if scoped is None else scoped
         if stochastic and (op.inputs[0].dtype, op.outputs[0].dtype) == (tf.float32, tf.float16):
-            value = [tf.constant(_either_neighbour(x.numpy())) for x in value]
+            shared = self._stable and all(np.array_equal(x, value[0]) for x in value)
+            drawn = [tf.constant(_either_neighbour(x.numpy())) for x in value]
+            value = drawn[:1] * len(value) if shared else drawn
         return [[self._rounded(tf.cast(x, op.outputs[0].dtype)) for x in value]]
 
     def _Function(self, op, *inputs):

@@ -43,11 +43,17 @@ class _Optimizations(_Closed):
 
 
 @dataclass
+class _Experimental(_Closed):
+    enable_prng_stability: bool = False
+
+
+@dataclass
 class IPUConfig(_Closed):
     auto_select_ipus: int = 0
     floating_point_behaviour: _FloatingPointBehaviour = field(default_factory=_FloatingPointBehaviour)
     io_tiles: _IoTiles = field(default_factory=_IoTiles)
     optimizations: _Optimizations = field(default_factory=_Optimizations)
+    experimental: _Experimental = field(default_factory=_Experimental)
     _process_count: int = 1
 
     def configure_ipu_system(self, device="cpu"):
