@@ -15,6 +15,13 @@ def _is_collective(op: tf.Operation) -> bool:
     return on_fallback or op.type in ("IpuCrossReplicaMean", "IpuCrossReplicaSum")
 
 
+def _handed_to(collective: tf.Operation) -> tf.Tensor:
+    """The fallback's own mean widens float16 before its sum, with a cast between two identities."""
+    op = collective.inputs[0].op
+    is_widened = collective.type == op.type == "Identity" and op.inputs[0].op.type == "Cast"
+    return op.inputs[0].op.inputs[0] if is_widened else collective.inputs[0]
+
+
 def _bytes(tensor: Any) -> int:
     return int(tensor.shape.num_elements() * tensor.dtype.size)
 
@@ -46,7 +53,7 @@ def costs(
         traced = step.get_concrete_function(tf.TensorSpec([]))
         used = {id(handle) for handle in traced.captured_inputs} - {id(weight.handle) for weight in weights}
         state = [variable for variable in tf.compat.v1.global_variables() if id(variable.handle) in used]
-    exchanged = [_bytes(op.inputs[0]) for op in traced.graph.get_operations() if _is_collective(op)]
+    exchanged = [_bytes(_handed_to(op)) for op in traced.graph.get_operations() if _is_collective(op)]
     parameters = sum(int(np.prod(shape)) for shape in shapes)
     return {
         "micro_batch_ops": counts["micro_batch_ops"],

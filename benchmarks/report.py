@@ -26,6 +26,7 @@ _COLUMNS = {
     "trace_s": ("trace s", "{:.2f}"),
     "graph_nodes": ("graph nodes", "{:,}"),
     "peak_mb": ("peak MB", "{:,.0f}"),
+    "held_per_parameter": ("held on chip, bytes per parameter", "{:g}"),
     "state_per_parameter": ("state, bytes per parameter", "{:g}"),
     "scalar_state": ("other state, bytes", "{}"),
     "collectives": ("collectives", "{}"),

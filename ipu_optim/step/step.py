@@ -139,7 +139,7 @@ class Step:
             step = supplied.get("global_step", self.counters.metrics["applied_steps"])
             step = tf.convert_to_tensor(step)
             value = rate.on_device(options, step + options.first_step if options.first_step else step)
-        return value if value.shape == () else tf.reshape(value, [])
+        return tf.convert_to_tensor(value) if value.shape == () else tf.reshape(value, [])
 
     def _final_rate(self, value: tf.Tensor, setting: Setting) -> tf.Tensor:
         options, (around, engine, _) = self.options, setting

@@ -61,6 +61,9 @@ def test_the_cost_table_is_the_same_on_the_sdk():
     assert {name: by_name[name]["state_per_parameter"] for name in state} == state
     assert (by_name["lamb"]["collectives"], by_name["lamb"]["exchanged_per_parameter"]) == (4, 4)
     assert by_name["adam, a weight output"]["exchanged"] == by_name["adam"]["exchanged"] + 4
+    for title, right in ("float16 weights", (6, 4)), ("float16 weights and gradient_dtype", (4, 2)):
+        row = by_name[f"adam, {title}"]
+        assert (row["held_per_parameter"], row["exchanged_per_parameter"]) == right
 
 
 @pytest.mark.parametrize("fault", [{"loss_scale": 1e9}, {"clip_norm": 1e9}, {"loss_scale": np.nan}])
