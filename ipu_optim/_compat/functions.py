@@ -194,6 +194,11 @@ def set_uncompiled(node: Any) -> None:
     del node.attr[_COMPILED]
 
 
+def casts_float16_slowly() -> bool:
+    """Whether a cast to float16 and back takes many times as long as an addition, as on 2.6 and no longer on 2.15."""
+    return tuple(map(int, tf.__version__.split(".")[:2])) < (2, 15)
+
+
 def has_xla() -> bool:
     """Whether XLA can compile for the CPU, and ops will run there. Builds for other systems may lack it."""
     return sys.platform == "linux" and not tf.config.list_physical_devices("GPU")

@@ -20,7 +20,7 @@ def cpu_arithmetic(monkeypatch):
     monkeypatch.delenv("IPU_OPTIM_ARITHMETIC", raising=False)
 
 
-@pytest.mark.parametrize("size", [1000, None])
+@pytest.mark.parametrize("size", [1000, 60000, None])
 def test_each_result_is_rounded_as_numpy_rounds(size):
     values = np.concatenate([np.float32([65520, -1e30, np.inf, np.nan]), RANDOM.permutation(hard_cases())])[:size]
     with np.errstate(over="ignore"):

@@ -102,6 +102,26 @@ def test_drift_is_seen_through_a_product(multiplied):
     assert multiplied
 
 
+@pytest.mark.parametrize(("size", "expected"), [(1, 6), (150, 135000), (200, np.inf)])
+def test_a_float16_product_overflows_in_its_micro_batch_and_not_in_the_sum(size, expected, multiplied, monkeypatch):
+    monkeypatch.delenv("IPU_OPTIM_ARITHMETIC", raising=False)
+    with Runner("graph") as runner:
+        weight, total = tf.Variable(np.zeros((8, 8), np.float16)), tf.Variable(tf.zeros([8, 8]), trainable=False)
+        optimizer = v1.train.GradientDescentOptimizer(1)
+        optimizer.apply_gradients = lambda pairs: total.assign(pairs[0][0])
+        stages = [lambda x: x @ weight, lambda y: tf.reduce_sum(tf.cast(y, tf.float32)) * size]
+        options = {"inputs": [np.full((ROWS, 8), size, np.float16)], "pipeline_schedule": SEQUENTIAL}
+        function = plain(optimizer, compute_gradients_kwargs={"gate_gradients": 0})
+        runner.compile(
+            lambda: pipelining.pipeline(
+                stages, COUNT, tf.float32, optimizer_function=function, outfeed_mask=[True], **options
+            ),
+            2,
+        )()
+        np.testing.assert_allclose(runner.read(total), expected, rtol=1e-3)
+    assert multiplied == {(8, 8)}
+
+
 @pytest.mark.parametrize(
     ("rows", "count", "dtype", "expected"),
     [
@@ -109,7 +129,7 @@ def test_drift_is_seen_through_a_product(multiplied):
         (2, 9, tf.float32, False),  # The factors would outgrow the limit.
         (2, 1, tf.float32, False),
         (None, 8, tf.float32, False),
-        (2, 8, tf.float16, False),  # A device rounds, and can overflow, in each micro-batch.
+        (2, 8, tf.float16, False),  # Unless it is asked for.
     ],
 )
 def test_when_factors_are_kept(rows, count, dtype, expected):

@@ -9,7 +9,7 @@ from typing import Any, Iterator
 
 import tensorflow as tf
 
-from ipu_optim.cpu._engine import arithmetic, markers, sparse
+from ipu_optim.cpu._engine import arithmetic, markers
 from ipu_optim.cpu.gradient_accumulation import GradientAccumulationReductionMethod as Method
 
 _current: contextvars.ContextVar[tuple[Any, Method] | None] = contextvars.ContextVar("update", default=None)
@@ -39,23 +39,20 @@ def dtype_for(value: Any, choice: Any) -> tf.DType:
 
 
 def add(total: tf.Tensor, gradient: tf.Tensor, method: Method, index: tf.Tensor, count: Any) -> tf.Tensor:
-    """Add the gradient of micro-batch `index`.
+    """Add the gradient of micro-batch `index`, in the wider of its dtype and the total's.
 
-    Graphcore's compiler fuses a mean's two products and the sum into one op, so a 16-bit total is rounded once.
+    Graphcore's compiler fuses a mean's two products and the sum into one op, so a float16 total is rounded once.
     """
-    wide = tf.float32 if total.dtype in sparse.SIXTEEN_BITS else total.dtype
+    wide = max(total.dtype, gradient.dtype, key=lambda dtype: dtype.size)
+    wide = tf.float32 if wide == tf.float16 else wide
     with arithmetic.place("the accumulators"):
-        return markers.lone_cast(_sum(total, gradient, wide, method, index, count), total.dtype)
-
-
-def _sum(total: tf.Tensor, gradient: tf.Tensor, wide: tf.DType, method: Method, index: tf.Tensor, count: Any) -> Any:
-    kept, added = markers.lone_cast(total, wide), markers.lone_cast(gradient, wide)
-    if method is not Method.SUM:
-        share = 1 / tf.cast(count if method is Method.MEAN else index + 1, tf.float32)
-        added = added * tf.cast(share, wide)
-        if method is Method.RUNNING_MEAN:
-            kept = kept * tf.cast(tf.cast(index, tf.float32) * share, wide)
-    return kept + added
+        kept, added = markers.lone_cast(total, wide), markers.lone_cast(gradient, wide)
+        if method is not Method.SUM:
+            share = 1 / tf.cast(count if method is Method.MEAN else index + 1, tf.float32)
+            added = added * tf.cast(share, wide)
+            if method is Method.RUNNING_MEAN:
+                kept = kept * tf.cast(tf.cast(index, tf.float32) * share, wide)
+        return markers.lone_cast(kept + added, total.dtype)
 
 
 def check_state_sharding(offload: bool | None, sharding: bool | None) -> None:

@@ -45,7 +45,9 @@ def assumed_equal(x: tf.Tensor) -> tf.Tensor:
 
 def lone_cast(x: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     """Cast a value inside one of the device's fused ops, where the compiler cannot merge it with a cast next to it."""
-    return x if x.dtype == dtype else tf.identity(tf.cast(tf.identity(x), dtype))
+    if x.dtype == dtype or tf.float16 not in (x.dtype, dtype):
+        return tf.cast(x, dtype)
+    return tf.identity(tf.cast(tf.identity(x), dtype))
 
 
 def replica_index() -> tf.Tensor:

@@ -43,7 +43,8 @@ class MicroBatch:
         self.outfeed_specs: list[tf.TensorSpec] = []
         self.carried_specs: list[tf.TensorSpec] = []
         self._outfed: Any = []
-        self._factored: list[bool] = []
+        self._factored: list[Callable[..., tf.Tensor] | None] = []
+        """For each gradient that is kept as factors, what multiplies them."""
         self._update: tf.Graph | None = None
         self._graph = _compat.trace("ipu_micro_batch", self._trace, [functions.spec_of(x) for x in inputs])
         for graph in filter(None, (self._graph, self._update)):
@@ -66,8 +67,8 @@ class MicroBatch:
     def update(self, count: tf.Tensor, sums: Sequence[Any], factors: Sequence[Any], last: Sequence[Any]) -> None:
         """Apply the accumulated gradients, if this is training. `last` is from the last micro-batch."""
         if self._update:
-            summed, multiplied = iter(sums), map(products.total, factors[::2], factors[1::2])
-            gradients = [next(multiplied if factored else summed) for factored in self._factored]
+            summed, pairs = iter(sums), zip(factors[::2], factors[1::2])
+            gradients = [total(*next(pairs)) if total else next(summed) for total in self._factored]
             carried, outer = (
                 iter(last),
                 dict(zip(map(id, _compat.placeholders(self._graph)), _compat.captured(self._graph))),
@@ -124,10 +125,12 @@ class MicroBatch:
     def _to_accumulate(self, gradients: Sequence[Any], specs: Sequence[tf.TensorSpec]) -> list[tf.Tensor]:
         """Return the gradients that are added up one by one, and then the factors of the others."""
         whole, factors = [], []
+        float16 = not arithmetic.is_the_ipus()  # An IPU rounds the product of each micro-batch.
         for gradient, spec in zip(map(sparse.dense, gradients), specs):
-            plain_sum = self._plan.method is GradientAccumulationReductionMethod.SUM and spec.dtype == gradient.dtype
-            found = products.factors(gradient, self._plan.count) if plain_sum else []
-            self._factored.append(bool(found))
+            plain_sum = self._plan.method is GradientAccumulationReductionMethod.SUM and spec.dtype == tf.float32
+            found = products.factors(gradient, self._plan.count, float16=float16) if plain_sum else []
+            total = products.total_of_float16 if gradient.dtype == tf.float16 else products.total
+            self._factored.append(total if found else None)
             factors += found
             if not found:
                 whole.append(gradient)

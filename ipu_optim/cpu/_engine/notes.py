@@ -18,14 +18,14 @@ STOCHASTIC = "_ipu_optim_stochastic"
 ALL_REDUCE = "_ipu_optim_all_reduce"
 ORIGIN = "_ipu_optim_origin"
 """The name and the type of the op that the user wrote."""
-LARGE = "_ipu_optim_large"
-"""Its float16 result has many elements."""
+SIZE = "_ipu_optim_size"
+"""The elements of its float16 result, unless they are few."""
 UNROUNDED = "_ipu_optim_unrounded"
 """The references to those of its float32 outputs that stand for float16 results."""
 HELPER = "_ipu_optim_helper"
 """It runs a function that a pass has added, which later passes leave alone."""
 
-_INHERITED = (PLACE, STOCHASTIC, ORIGIN, LARGE)
+_INHERITED = (PLACE, STOCHASTIC, ORIGIN, SIZE)
 
 
 def get(node: Any, key: str) -> Any:

@@ -11,9 +11,11 @@ import tensorflow as tf
 from ipu_optim.cpu._engine.passes.library import Library
 from ipu_optim.device.arithmetic import LARGEST, OVERFLOW
 
-_EXPONENT, _SIGN = 0x7F800000, -(2**31)
-_LEAST_NORMAL = 0x38800000
-"""The bits of 2**-14. Below it, float16's step stays 2**-24."""
+_SIGN, _EXPONENT = -(2**31), 0x7F800000
+_DROPPED = 13
+"""The bits of a float32's fraction that a float16 lacks."""
+_LEAST_NORMAL = 2.0**-14
+"""Below this, float16's step stays 2**-24."""
 
 
 class Kernel(NamedTuple):
@@ -36,15 +38,9 @@ class Kernel(NamedTuple):
 
     def __call__(self, x: tf.Tensor, *keys: tf.Tensor) -> list[tf.Tensor]:
         bits, size = tf.bitcast(x, tf.int32), tf.abs(x)
-        step = tf.bitcast(tf.maximum(tf.bitwise.bitwise_and(bits, _EXPONENT), _LEAST_NORMAL), tf.float32) * 2.0**-10
-        steps = size / step
-        if self.stochastic:
-            below = tf.floor(steps)
-            whole = below + tf.cast(steps - below > _uniform(x, *keys), tf.float32)
-        else:
-            whole = tf.round(steps)
+        within = tf.minimum(_up_or_down(size, _noise(x, *keys)), LARGEST) if self.stochastic else _nearest(size)
         beyond = tf.where(size < math.inf, self.overflow, tf.where(tf.math.is_nan(x), x, self.infinity))
-        rounded = tf.where(size < OVERFLOW, tf.minimum(whole * step, LARGEST), beyond)
+        rounded = tf.where(size < OVERFLOW, within, beyond)
         signed = tf.bitwise.bitwise_or(tf.bitcast(rounded, tf.int32), tf.bitwise.bitwise_and(bits, _SIGN))
         result = tf.bitcast(signed, tf.float32)
         return [result, self._counts(size, rounded)] if self.counts else [result]
@@ -62,18 +58,46 @@ def function_of(kernel: Kernel) -> Library:
     return Library.traced(lambda *inputs: kernel(*inputs), specs, lasting=True)
 
 
-def _uniform(x: tf.Tensor, key: tf.Tensor, site: tf.Tensor) -> tf.Tensor:
-    """Return noise in [0, 1), as a hash of each element's position. The order of ops cannot change it."""
+@functools.lru_cache(maxsize=None)
+def in_few_ops() -> Library:
+    """Return what `Kernel()` does, but for the sign of zero, in ops that are quick without XLA."""
+
+    def rounded(x: tf.Tensor) -> list[tf.Tensor]:
+        large = tf.minimum(_binade(x), 2.0**16) * (1.5 * 2**_DROPPED)  # float32's step there is float16's at x.
+        raised = ((x + large) - large) * 2.0**112  # This overflows float32 where the rounded value does float16.
+        return [tf.raw_ops.Snapshot(input=raised) * 2.0**-112]  # Or the factors would cancel.
+
+    return Library.traced(rounded, [tf.TensorSpec(None, tf.float32)], lasting=True)
+
+
+def _binade(x: tf.Tensor) -> tf.Tensor:
+    """Return the power of two that is 1024 of float16's steps at `x`."""
+    return tf.maximum(tf.bitcast(tf.bitwise.bitwise_and(tf.bitcast(x, tf.int32), _EXPONENT), tf.float32), _LEAST_NORMAL)
+
+
+def _nearest(size: tf.Tensor) -> tf.Tensor:
+    step = _binade(size) * 2.0**-10
+    return tf.round(size / step) * step
+
+
+def _up_or_down(size: tf.Tensor, noise: tf.Tensor) -> tf.Tensor:
+    """Add noise to the bits that are dropped. A subnormal is first moved to the normal range that has its step."""
+    offset = tf.where(size < _LEAST_NORMAL, _LEAST_NORMAL, 0.0)
+    kept = tf.bitwise.bitwise_and(tf.bitcast(size + offset, tf.int32) + noise, -(2**_DROPPED))
+    return tf.bitcast(kept, tf.float32) - offset
+
+
+def _noise(x: tf.Tensor, key: tf.Tensor, site: tf.Tensor) -> tf.Tensor:
+    """Return random bits for each element, as a hash of its position. The order of ops cannot change them."""
     positions = tf.reshape(tf.range(tf.size(x)), tf.shape(x))
-    noise = _scrambled(positions * 0x61C88647 + _scrambled(_scrambled(key) + site))
-    return tf.cast(_high_bits(noise, 24), tf.float32) * 2.0**-24
+    return _high_bits(_scrambled(positions * 0x61C88647 + _scrambled(_scrambled(key) + site)), _DROPPED)
 
 
 def _scrambled(value: tf.Tensor) -> tf.Tensor:
-    """Mix the bits of an int32, with the shifts and factors of MurmurHash3's last step."""
+    """Mix an int32 into its high bits, with the shifts and factors of MurmurHash3's last step."""
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         value = tf.bitwise.bitwise_xor(value, _high_bits(value, 32 - shift)) * (factor - 2**32)
-    return tf.bitwise.bitwise_xor(value, _high_bits(value, 16))
+    return value
 
 
 def _high_bits(value: tf.Tensor, count: int) -> tf.Tensor:

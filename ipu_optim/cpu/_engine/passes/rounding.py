@@ -22,12 +22,12 @@ from ipu_optim.cpu._engine.passes.library import Library
 from ipu_optim.cpu._engine.tally import Tally
 from ipu_optim.device.arithmetic import LARGEST, Behaviour, Rounding
 
-_LARGE = 2**15
-"""From so many elements, two casts take longer than starting a compiled kernel."""
+_MEDIUM, _LARGE = 2**11, 2**16
+"""Where casts are slow, a few float32 ops round faster from so many elements, and a compiled kernel from so many."""
 
 
 def with_sizes(library: Library, graph: tf.Graph) -> Library:
-    """Note which float16 results are large. Only the traced graphs know their shapes, so this pass comes first."""
+    """Note the sizes of float16 results. Only the traced graphs know their shapes, so this pass comes first."""
 
     def note(editor: editing.Editor) -> None:
         ops = {op.name: op for op in _compat.function_ops(graph, editor.source_name)}
@@ -35,24 +35,17 @@ def with_sizes(library: Library, graph: tf.Graph) -> Library:
             if node.name in ops and op_kinds.has_half(node) and not any(functions.callees(node)):
                 op = ops[node.name]
                 sizes = [x.shape.num_elements() or 0 for x in op.outputs or op.inputs if x.dtype == tf.float16]
-                if max(sizes, default=0) >= _LARGE:
-                    notes.put(node, notes.LARGE, True)
+                if max(sizes, default=0) >= _MEDIUM:
+                    notes.put(node, notes.SIZE, max(sizes))
 
-    return editing.rewrite(library, op_kinds.has_half, note)
+    return editing.rewrite(library, op_kinds.has_half, note) if _compat.casts_float16_slowly() else library
 
 
 def as_on_a_cpu(library: Library) -> Library:
     """Round to nearest, and overflow to infinity."""
 
     def edit(editor: editing.Editor) -> None:
-        rounded = {}
-        for node in editor.nodes:
-            for value in _unrounded(node):
-                if notes.get(node, notes.LARGE) and _compat.has_xla():
-                    rounded[value] = _launch(editor, Kernel(), [value], node)[0]
-                else:
-                    half = editor.cast(value, tf.float32, tf.float16, node)
-                    rounded[value] = editor.cast(half, tf.float16, tf.float32, node)
+        rounded = {value: _nearest(editor, node, value) for node in editor.nodes for value in _unrounded(node)}
         editor.redirect(rounded, [node for node in editor.nodes if not _is_cast_to_half(node)])
         editing.drop_unused(editor.function)
 
@@ -76,15 +69,28 @@ def _is_cast_to_half(node: Any) -> bool:
     return bool(node.op == "Cast" and node.attr["DstT"].type == op_kinds.HALF)
 
 
+def _nearest(editor: editing.Editor, node: Any, value: str) -> str:
+    size = notes.get(node, notes.SIZE) or 0
+    if size >= _LARGE and _compat.has_xla():
+        return _launch(editor, Kernel(), [value], node)[0]
+    if size >= _MEDIUM:
+        return _call(editor, kernels.in_few_ops(), Kernel(), [value], node)
+    return editor.cast(editor.cast(value, tf.float32, tf.float16, node), tf.float16, tf.float32, node)
+
+
+def _call(editor: editing.Editor, helper: Library, kernel: Kernel, inputs: Sequence[str], beside: Any) -> str:
+    attributes = {"Tin": kernel.inputs, "Tout": kernel.outputs, notes.HELPER: b"true"}
+    return editor.add("PartitionedCall", inputs, beside, f=editor.use(helper), **attributes)
+
+
 def _launch(editor: editing.Editor, kernel: Kernel, inputs: Sequence[str], beside: Any) -> list[str]:
     """Run a kernel, in one pass over its operand where there is XLA, and return its outputs."""
-    function = editor.use(kernels.function_of(kernel))
+    helper = kernels.function_of(kernel)
     if _compat.has_xla():
         attributes = {"Tconstants": [], "Targs": kernel.inputs, "Nresources": 0, "Tresults": kernel.outputs}
-        first = editor.add("XlaLaunch", inputs, beside, function=function, **attributes)
+        first = editor.add("XlaLaunch", inputs, beside, function=editor.use(helper), **attributes)
     else:
-        attributes = {"Tin": kernel.inputs, "Tout": kernel.outputs, notes.HELPER: b"true"}
-        first = editor.add("PartitionedCall", inputs, beside, f=function, **attributes)
+        first = _call(editor, helper, kernel, inputs, beside)
     return [f"{first.rpartition(':')[0]}:{index}" for index in range(len(kernel.outputs))]
 
 
