@@ -64,6 +64,7 @@ KERAS_2 = {
 }
 OWNERS = {
     "_get_function _names_in_use _variable_creator_stack _distribution_strategy_stack": tf.Graph,
+    "_attr_scope _attr_scope_map": tf.Graph,
     "_watched_variables": lambda: tf.function(lambda: None).get_concrete_function().graph,
     "_set_attr _set_device _update_input": lambda: in_graph(tf.no_op),
     "_autograph": lambda: tf.function(lambda: None),
