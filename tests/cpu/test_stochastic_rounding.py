@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import ipu_optim
 from ipu_optim import IpuWarning, _compat, ipu
 from tests.cpu.float16 import FINITE, Device, Esr, compute, hard_cases, neighbours, to_half
 from tests.cpu.programs import Outfeed, pipelining, plain, v1
@@ -163,3 +164,36 @@ def test_replicas_drift_without_prng_stability_and_are_told(stable):
         first, second = train("graph", replicas=2, esr=Esr.ON, stable=stable)
     assert first.mean() < 1.495
     assert np.mean(first != second) == 0 if stable else np.mean(first != second) > 0.8
+
+
+def test_the_compiled_update_of_a_large_weight_rounds_stochastically():
+    with Device("function") as device:
+        weight, function = tf.Variable(np.full(2**20, 1.5, np.float16)), ipu_optim.sgd(1e-4)
+
+        def program():
+            output = function(tf.reduce_sum(tf.cast(weight, tf.float32)))
+            return output.opt.minimize(output.loss, var_list=[weight])
+
+        device.program(program, esr=Esr.ON)()
+        assert weight.numpy().mean(dtype=np.float64) == pytest.approx(1.4999, abs=2e-6)
+
+
+@pytest.mark.parametrize("stable", [False, True])
+def test_processes_drift_without_prng_stability_and_share_a_seed_with_it(stable):
+    def one_process(seed):
+        """A group of one, which stands for any worker."""
+        ipu.utils.reset_ipu_seed(seed)
+        with Device("graph") as device:
+            weight = tf.Variable(ONES, name="w")
+
+            def program(x):
+                keys = {"group_size": 1, "group_key": 1, "instance_key": 1, "ordering_token": []}
+                total = tf.raw_ops.CollectiveReduceV2(input=x, merge_op="Add", final_op="Id", **keys)
+                return weight.assign_add(total)
+
+            return device.program(program, SMALL, esr=Esr.ON, stable=stable)()
+
+    with contextlib.nullcontext() if stable else pytest.warns(IpuWarning, match="rounds the update of w:0"):
+        first, second = one_process(1), one_process(2)
+    assert is_stochastic(first)
+    assert np.array_equal(first, second) == stable

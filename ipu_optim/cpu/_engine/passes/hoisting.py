@@ -6,6 +6,7 @@ from typing import Any, Collection, Mapping
 
 import tensorflow as tf
 
+from ipu_optim import _compat
 from ipu_optim.cpu._engine import functions
 from ipu_optim.cpu._engine.passes import editing, op_kinds
 from ipu_optim.cpu._engine.passes.library import Contains, Library
@@ -28,7 +29,8 @@ def _is_read(node: Any) -> bool:
 
 
 def _is_write(node: Any) -> bool:
-    return functions.is_write(node) and op_kinds.has_half(node)
+    """An op with no definition is a function that is called by its name, which could do anything."""
+    return (functions.is_write(node) and op_kinds.has_half(node)) or _compat.op_def(node.op) is None
 
 
 def _hoist(editor: editing.Editor, loop: Any, inside: Library) -> None:
