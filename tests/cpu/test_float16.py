@@ -5,6 +5,8 @@ import pytest
 import tensorflow as tf
 
 import ipu_optim
+from benchmarks.sections import float16
+from benchmarks.timing import Effort
 from ipu_optim import ipu
 from ipu_optim.cpu._engine import functions
 from ipu_optim.cpu._engine.passes.library import Library
@@ -146,3 +148,8 @@ def test_a_program_with_no_float16_runs_as_it_was_traced(arithmetic, monkeypatch
     monkeypatch.setenv("IPU_OPTIM_ARITHMETIC", arithmetic)
     assert not [name for name in bound_pipeline(np.float32)[0].functions if "rewritten" in name]
     assert [name for name in bound_pipeline(np.float16)[0].functions if "rewritten" in name]
+
+
+def test_the_benchmark_runs():
+    (table,) = float16.run(Effort(rounds=2, peers=False, smoke=True))
+    assert [len(row["samples_ms"]) for row in table.rows] == [2, 2]
