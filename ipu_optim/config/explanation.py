@@ -66,6 +66,8 @@ def order_of_step(function: OptimizerFunction) -> list[tuple[str, str]]:
     scaled = bool(dynamic) or options.loss_scale != 1
     count = options.gradient_accumulation_count
     combined = "weighted mean" if options.weighted else options.reduction
+    accumulated = f"the {combined} of {_counted(count, 'micro-batch', 'es')}" if count else "as the pipeline does"
+    accumulated += ", as a running mean in float16" if options.gradient_dtype == "float16" else ""
     decay = options.weight_decay and not algorithm.decays
     rate = "the rate from the last stage" if options.learning_rate is None else "the scheduled rate"
     rate += {"none": "", "linear": " times the replica count", "sqrt": " times the replica count's root"}[
@@ -73,10 +75,7 @@ def order_of_step(function: OptimizerFunction) -> list[tuple[str, str]]:
     ]
     parts = [
         ("scale", scaled and f"the loss by {scale}"),
-        (
-            "accumulate",
-            f"the {combined} of {_counted(count, 'micro-batch', 'es')}" if count else "as the pipeline does",
-        ),
+        ("accumulate", accumulated),
         ("average", f"over {_counted(options.replicas, 'replica', 's') if options.replicas else 'the replicas'}"),
         ("unscale", scaled and "the gradients"),
         ("check", options.skips and "that they are finite, or skip the update"),

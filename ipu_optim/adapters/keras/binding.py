@@ -39,7 +39,9 @@ class Binding:
         if self.options.outputs != ("loss",):
             schema.refuse("outputs", self.options.outputs, "Keras gives an optimizer only the loss. Remove it.")
         if self.options.loss_scale == 1 and keras.mixed_precision.global_policy().name == "mixed_float16":
-            message = "Nothing scales the loss, so small float16 gradients will vanish. Set loss_scale='dynamic'."
+            message = (
+                "Nothing scales the loss, so small float16 gradients will vanish. Set loss_scale='dynamic' or 'auto'."
+            )
             warnings.warn(message, ConfigWarning, stacklevel=4)
         self._step = self._state.step()
         self.iterations = self._state.scalar("iterations", dtype=tf.int64)
