@@ -1,5 +1,6 @@
 """Keras layers outside `fit`: in a pipeline, under `optimizer()` and in the trainer."""
 
+import copy
 import gc
 import weakref
 
@@ -13,7 +14,7 @@ from ipu_optim._compat import unwrap
 from ipu_optim._compat.keras import keras
 from ipu_optim.training import Task, train
 from tests.harness import SEQUENTIAL, Runner
-from tests.keras_optimizer.networks import policy
+from tests.keras_optimizer.networks import keras_3, policy
 from tests.shared import python
 
 X = np.ones((4, 1, 1), np.float32)
@@ -189,3 +190,11 @@ def test_layers_that_were_hidden_before_the_import_get_a_warning():
                 print(sum("var_list" in str(each.message) for each in caught), end=" ")
     """
     assert python("-c", script).stdout.split()[-2:] == ["0", "1"]
+
+
+@keras_3
+def test_a_copied_variable_can_be_frozen():
+    frozen, other = copy.deepcopy(keras.Variable(0.0)), tf.Variable(0.0)
+    frozen.trainable = False
+    sgd(1.0).optimizer().minimize(lambda: frozen + other)
+    assert (frozen.numpy(), other.numpy()) == (0, -1)

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose
 
-from ipu_optim import ConfigWarning, adam, adamw, sgd, sgdm
+from ipu_optim import ConfigWarning, adam, adamw, rmsprop, sgd, sgdm
 from tests.keras_optimizer.networks import fit, network
 from tests.test_sharing import Loop, looping
 
@@ -105,3 +105,49 @@ def test_tensorflow_finds_nothing_unused_in_a_checkpoint_that_fits(tmp_path, cap
     del second
     gc.collect()
     assert "checkpoint" not in caplog.text.lower()
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_a_slot_of_the_same_name_does_not_make_the_same_algorithm(labelled, tmp_path):
+    function, weights = rmsprop(1, momentum=0.9), [tf.Variable(np.zeros(2, dtype)) for dtype in ("f2", "f4")]
+    with pytest.warns(ConfigWarning, match="sgdm, but this optimizer is rmsprop"):
+        if labelled:
+            resumed(sgdm(1), [1], function, [], tmp_path)
+        else:
+            checkpoint = tf.train.Checkpoint(weights=weights, optimizer=function)
+            checkpoint.read(str(RELEASED / "checkpoint_weighted" / "state")).expect_partial()
+    assert function.metrics["applied_steps"].numpy() == 0
+
+
+def test_a_second_models_unfinished_window_is_reported(tmp_path):
+    a, b, function, loop = tf.Variable(0.0), tf.Variable(0.0), sgd(1, gradient_accumulation_count=2), Loop("eager")
+    for weight in a, a, b:
+        loop.build(function, [weight])(1)
+    path = tf.train.Checkpoint(a=a, b=b, optimizer=function).write(str(tmp_path / "state"))
+    with pytest.warns(ConfigWarning, match="1 micro-batches .* is now unset"):
+        tf.train.Checkpoint(a=a, b=b, optimizer=sgd(1)).read(path).expect_partial()
+
+
+def test_going_back_forgets_the_sum_of_a_weight_that_joined_since(tmp_path):
+    a, b, function, loop = tf.Variable(0.0), tf.Variable(0.0), sgd(1, gradient_accumulation_count=2), Loop("eager")
+    checkpoint, both = tf.train.Checkpoint(a=a, b=b, optimizer=function), loop.build(function, [a, b])
+    list(map(loop.build(function, [a]), [1, 1]))
+    path = checkpoint.write(str(tmp_path / "state"))
+    both(100)
+    checkpoint.read(path).expect_partial()
+    both(1), both(1)
+    assert loop.read([a, b]) == [-2, -1]
+
+
+def test_the_later_of_two_restores_wins_for_a_weight_that_is_created_afterwards(tmp_path):
+    model, function, paths = tf.Module(), sgdm(1), []
+    model.w = tf.Variable(0.0)
+    for name in "first", "second":
+        Loop("eager").build(function, [model.w])(1)
+        paths.append(tf.train.Checkpoint(model=model, optimizer=function).write(str(tmp_path / name)))
+    model, function = tf.Module(), sgdm(1)
+    for path in paths:
+        tf.train.Checkpoint(model=model, optimizer=function).read(path).expect_partial()
+    model.w = tf.Variable(0.0)
+    Loop("eager").build(function, [model.w])(1)
+    assert_allclose(model.w.numpy(), -2.9 - 2.71, rtol=1e-6)

@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose
 
+import ipu_optim
 from ipu_optim import ConfigWarning, adam, sgd, sgdm
 from ipu_optim._compat.keras import keras
 from ipu_optim.verification import reference
@@ -233,3 +234,34 @@ def test_two_models_and_a_latecomer_resume_inside_their_windows(way, tmp_path):
     resumed, _ = run("babb", restore=run("aaaaabbb")[1])
     mine = [GRADIENTS[[0, 1, 2, 3, 4, 9]], GRADIENTS[[5, 6, 7, 8, 10, 11]]]
     assert_allclose(resumed, [adams(each.reshape(3, 2).mean(1)) for each in mine], rtol=1e-4)
+
+
+def test_a_head_that_replaces_the_only_one_that_trained_starts_fresh(tmp_path):
+    (old, new), first, second, loop = weights(["old", "new"]), adam(1), adam(1), Loop("function")
+    list(map(loop.build(first, [old]), GRADIENTS))
+    path = tf.train.Checkpoint(old=old, optimizer=first).write(str(tmp_path / "state"))
+    tf.train.Checkpoint(optimizer=second).read(path).expect_partial()
+    list(map(loop.build(second, [new]), GRADIENTS[:3]))
+    assert_allclose(new.numpy(), adams(GRADIENTS[:3]), rtol=1e-4)
+
+
+def test_a_latecomer_to_an_optimizer_that_cannot_be_split_is_reported(scratch_registry):
+    class Custom(v1.train.AdamOptimizer):
+        def apply_gradients(self, *args, **kwargs):
+            return super().apply_gradients(*args, **kwargs)
+
+    function, (a, b), loop = ipu_optim.register("custom")(lambda rate: Custom(rate))(1), weights("ab"), Loop("eager")
+    loop.build(function, [a])(1)
+    with pytest.warns(ConfigWarning, match="cannot get their own beta1_power, beta2_power"):
+        loop.build(function, [a, b])(1)
+
+
+def test_keras_heads_that_a_traced_step_does_not_know_are_reported():
+    optimizer, (trunk, a, b) = sgd(1.0, gradient_accumulation_count=2).keras_optimizer(), weights("tab")
+
+    def traced(head):
+        return tf.function(lambda: (optimizer.apply_gradients([(tf.ones([]), trunk), (tf.ones([]), head)]), None)[1])
+
+    traced(a)()
+    with pytest.warns(ConfigWarning, match="Weights such as b join"):
+        traced(b)()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import types
+import weakref
 from typing import Any, Callable, Mapping, Protocol, Sequence
 
 import numpy as np
@@ -29,8 +30,13 @@ def checkpointed_objects(reader: Any) -> Sequence[Any]:
 class SavedValue:
     """One variable's value in a checkpoint that is being restored."""
 
-    def __init__(self, position: Any) -> None:
-        self._position, self.number = position, position._proto_id
+    def __init__(self, position: Any, origin: SavedObject) -> None:
+        self._position, self.origin = position, origin
+
+    @property
+    def slots_beside(self) -> set[str]:
+        """Of a slot, the names of all slots of its weight."""
+        return self.origin.slots_by_weight[self.origin.weight_of[self._position._proto_id]]
 
     def restore_into(self, variable: tf.Variable) -> None:
         with tf.init_scope():
@@ -43,23 +49,31 @@ class SavedObject:
     def __init__(self, checkpoint: Any, owner: Trackable) -> None:
         nodes = checkpoint.object_graph_proto.nodes
         node = next(nodes[number] for number, bound in checkpoint.object_by_proto_id.items() if bound is owner)
-        self._checkpoint = checkpoint
+        self._checkpoint = weakref.proxy(checkpoint)
         self._children = {child.local_name: nodes[child.node_id] for child in node.children}
+        self._slots = [(slot.slot_name, nodes[slot.slot_variable_node_id]) for slot in node.slot_variables]
+        self.order = checkpoint.restore_uid
+        """Is greater for a later restore."""
         self.label = next((name[len(_LABEL) :] for name in self._children if name.startswith(_LABEL)), None)
         self.names = [name for name in self._children if not name.startswith(_LABEL)]
-        self._weight_of = {slot.slot_variable_node_id: slot.original_variable_node_id for slot in node.slot_variables}
+        self.weight_of = {slot.slot_variable_node_id: slot.original_variable_node_id for slot in node.slot_variables}
         self.slots_by_weight: dict[int, set[str]] = {}
         """The names of each weight's slots, under that weight's number in the file."""
         for slot in node.slot_variables:
             self.slots_by_weight.setdefault(slot.original_variable_node_id, set()).add(slot.slot_name)
-
-    def slots_beside(self, slot: SavedValue) -> set[str]:
-        """Return the names of all slots of the weight that this one belongs to."""
-        return self.slots_by_weight[self._weight_of[slot.number]]
+        self.refused: set[str] = set()
+        """The names of the children and slots that the keeper has turned down."""
 
     def read(self, name: str) -> np.ndarray:
+        return self._read(self._children[name])
+
+    def read_all(self, ending: str) -> list[np.ndarray]:
+        """Read each child and slot whose name ends so."""
+        return [self._read(node) for name, node in (*self._children.items(), *self._slots) if name.endswith(ending)]
+
+    def _read(self, node: Any) -> np.ndarray:
         reader = tf.compat.v1.train.NewCheckpointReader(self._checkpoint.save_path_string)
-        return np.asarray(reader.get_tensor(self._children[name].attributes[0].checkpoint_key))
+        return np.asarray(reader.get_tensor(node.attributes[0].checkpoint_key))
 
     def copy_into(self, name: str, variable: tf.Variable) -> None:
         """Give a value to a variable other than the one that it was saved from."""
@@ -92,7 +106,8 @@ class SavedByKeeper(Trackable):
     """
 
     def __init__(self, keeper: Keeper) -> None:
-        self._keeper, self._label, self._restore_uid = keeper, Trackable(), None
+        self._keeper, self._label = keeper, Trackable()
+        self._restores: weakref.WeakKeyDictionary[Any, SavedObject] = weakref.WeakKeyDictionary()
 
     @property
     def _checkpoint_dependencies(self) -> list[Any]:
@@ -107,13 +122,14 @@ class SavedByKeeper(Trackable):
         return _Deferrals(self._receive)
 
     def _receive(self, name: str, position: Any, weight: Any = None) -> None:
-        if position.checkpoint.restore_uid != self._restore_uid:
-            self._restore_uid = position.checkpoint.restore_uid
-            self._keeper.begin_restore(SavedObject(position.checkpoint, self))
+        saved = self._restores.get(position.checkpoint)
+        if saved is None:
+            saved = self._restores[position.checkpoint] = SavedObject(position.checkpoint, self)
+            self._keeper.begin_restore(saved)
         if name.startswith(_LABEL):
             position.restore(Trackable())  # Or TensorFlow would report it as unused.
-        else:
-            self._keeper.restore(name, SavedValue(position), weight)
+        elif name not in saved.refused:
+            self._keeper.restore(name, SavedValue(position, saved), weight)
 
 
 class SavedWithSlots(SavedByKeeper):

@@ -113,4 +113,6 @@ def saves_weights_alone(arguments: Mapping[str, Any]) -> bool:
 def batch_being_trained() -> tf.Tensor | None:
     """Return the first tensor of the data that a model's `train_step` has, if that is among the callers."""
     data = (Callers().locals_of("", "(tf__)?train_step") or {}).get("data")
-    return next((x for x in tf.nest.flatten(data) if isinstance(x, tf.Tensor) and x.shape.rank), None)
+    while isinstance(data, (tuple, list, dict)) and data:
+        data = next(iter(data.values() if isinstance(data, dict) else data))
+    return data if isinstance(data, tf.Tensor) and data.shape.rank else None

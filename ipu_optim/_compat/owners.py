@@ -69,7 +69,7 @@ def watch_owners() -> None:
     layers = [getattr(sys.modules.get(name), "Layer", None) for name in _LAYER_MODULES]
     unwatched: set[Any] = {keras_3, *layers} - {None, *_watched}
     for cls in unwatched:
-        (_note_on_init if cls is keras_3 else _note_on_new)(cls)
+        _note_new_instances(cls)
         cls.__del__ = _leave_notes
         classes = [cls]
         for each in classes:
@@ -80,27 +80,17 @@ def watch_owners() -> None:
         _watched[cls] = not any(each is cls for each in found)  # A class refers to itself.
 
 
-def _note_on_new(cls: Any) -> None:
-    """Keras reads the signature of a layer's `__init__`, so that is left alone."""
-    new = cls.__new__
+def _note_new_instances(cls: Any) -> None:
+    """Not through `__init__`, which a copy does not call, and whose signature Keras reads."""
+    new, is_plain = cls.__new__, cls.__new__ is object.__new__
 
+    @functools.wraps(cls.__init__ if is_plain else new)
     def noting(subclass: type, *args: Any, **kwargs: Any) -> Any:
-        owner = new(subclass, *args, **kwargs)
+        owner = new(subclass) if is_plain else new(subclass, *args, **kwargs)
         _living[id(owner)] = owner
         return owner
 
-    cls.__new__ = staticmethod(functools.wraps(new)(noting))
-
-
-def _note_on_init(cls: Any) -> None:
-    init = cls.__init__
-
-    @functools.wraps(init)
-    def noting(owner: Any, *args: Any, **kwargs: Any) -> None:
-        _living[id(owner)] = owner
-        init(owner, *args, **kwargs)
-
-    cls.__init__ = noting
+    cls.__new__ = staticmethod(noting)
 
 
 def _held_by(owner: Any) -> list[tf.Variable]:

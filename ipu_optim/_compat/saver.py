@@ -16,13 +16,17 @@ from tensorflow.python.training.saving import saveable_object
 from ipu_optim._compat.variables import alias
 
 
-def restore_from_if_absent(variable: tf.Variable, older: tf.Variable, suffix: str) -> None:
-    """Let a `Saver` fill a graph's variable from `older`, if no name in a checkpoint ends as this one's does."""
+def restore_from_if_absent(variable: tf.Variable, older: tf.Variable, suffix: str) -> tf.Variable:
+    """Let a `Saver` fill a graph's variable from `older`, if no name in a checkpoint ends as this one's does.
+
+    Returns the object to list for a `Saver` in the variable's place, as the graph's collection does from now on.
+    """
     entry = alias(variable, cls=_with_substitute(variable.__class__))
     entry.specs = [saveable_object.SaveSpec(variable.read_value, "", variable.op.name, variable.dtype, variable.device)]
     entry.substitute, entry.suffix = older.op.name, suffix
     listed = variable.graph.get_collection_ref(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)
     listed[:] = [entry if each is variable else each for each in listed]
+    return entry
 
 
 @functools.lru_cache(maxsize=None)

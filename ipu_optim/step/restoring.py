@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from typing import Collection, Iterable
 
@@ -25,7 +26,7 @@ def unfit(spec: Spec, saved: _compat.SavedObject, slots: Collection[str]) -> set
     if _is_foreign(spec, saved, algorithm_slots(slots)):
         return {*saved.names, *slots}
     options = spec.options
-    pending = int(saved.read(windows.SEEN)) if windows.SEEN in saved.names else 0
+    pending = int(sum([*saved.read_all(windows.SEEN), *saved.read_all(windows.SEEN + PER_WEIGHT)]))
     if pending and (options.gradient_accumulation_count or 1) == 1:
         change = f"gradient_accumulation_count is now {options.gradient_accumulation_count or 'unset'}"
     elif pending and options.weighted != (windows.CARRIER in saved.names):
@@ -45,28 +46,32 @@ def _is_foreign(spec: Spec, saved: _compat.SavedObject, theirs: set[str]) -> boo
     """Whether another algorithm has saved it, whose state this one cannot take over."""
     name = spec.algorithm.name
     never_updated = not theirs and not ("applied_steps" in saved.names and saved.read("applied_steps"))
-    ours = None if saved.label == name or never_updated else _slots_of(spec)
+    # Under a mirrored strategy, format 1 has its slots among the scalars, named after their weights.
+    cannot_tell = not (saved.label or theirs) and any(
+        re.search(r"[./]", each) for each in saved.names if not each.startswith("weight_")
+    )
+    ours = None if saved.label == name or never_updated or cannot_tell else _slots_of(spec)
     if ours is None:
         return False
-    if ours == theirs or ours & theirs:
+    if ours == theirs:
         if saved.label:
-            _warn(f"The checkpoint is {saved.label}'s. This optimizer is {name}, and takes over what fits it.")
+            _warn(f"The checkpoint is {saved.label}'s. This optimizer is {name}, and takes its state over.")
         return False
+    authors = [saved.label] if saved.label else _likely_authors(theirs)
+    if ours & theirs and (name in authors or not authors):  # An option that adds a slot was turned on or off.
+        return False
+    author = " or ".join(authors) or f"an optimizer with the slots {', '.join(sorted(theirs))}"
     _warn(
-        f"The checkpoint holds the state of {saved.label or _likely_author(theirs)}, but this optimizer is {name}. "
+        f"The checkpoint holds the state of {author}, but this optimizer is {name}. "
         f"None of that state is loaded, not even the step count, so a new {name} starts afresh."
     )
     return True
 
 
-def _likely_author(slots: set[str]) -> str:
-    """Format 1 does not name the algorithm."""
-    fitting = []
-    for algorithm in catalog.loaded():
-        defaults = {option.name: option.default for option in algorithm.own_options}
-        if _slots_of(Spec(algorithm, defaults, Options())) == slots:
-            fitting.append(algorithm.name)
-    return " or ".join(fitting) or f"an optimizer with the slots {', '.join(sorted(slots))}"
+def _likely_authors(slots: set[str]) -> list[str]:
+    """Format 1 does not name the algorithm. Return those that have these slots by default."""
+    specs = (Spec(each, {o.name: o.default for o in each.own_options}, Options()) for each in catalog.loaded())
+    return [spec.algorithm.name for spec in specs if _slots_of(spec) == slots]
 
 
 def _slots_of(spec: Spec) -> set[str] | None:

@@ -37,8 +37,6 @@ class OptimizerState:
         self.spec, self.owner = spec, owner
         self._store = Store(functools.partial(_compat.restore_by_name, owner))
         self._steps: dict[tf.Graph | None, Step] = {}
-        self._saved: _compat.SavedObject | None = None
-        self._unfit: set[str] = set()
         _compat.watch_owners()  # Keras may have been imported by now, and the stages are still to come.
 
     # Making updates
@@ -149,31 +147,40 @@ class OptimizerState:
         return self.scalars
 
     def begin_restore(self, saved: _compat.SavedObject) -> None:
-        self._saved, self._unfit = (
-            saved,
-            restoring.unfit(self.spec, saved, set().union(*saved.slots_by_weight.values())),
-        )
-        founders = sum(is_founder_in(slots - self._unfit) for slots in saved.slots_by_weight.values())
-        if founders and self.algorithm_scalars and self._step_in_use().update.ages.founders > founders:
-            warn_of_inherited_age(f"Restore before the first update of {self.label} is built.")
+        saved.refused = self.before_loading(saved, set().union(*saved.slots_by_weight.values()))
+        founders = sum(is_founder_in(slots - saved.refused) for slots in saved.slots_by_weight.values())
+        if founders:
+            self.expect_founders(founders, f"Restore before the first update of {self.label} is built.")
+
+    def before_loading(self, saved: _compat.SavedObject, slots: Collection[str]) -> set[str]:
+        """Make way for a checkpoint that has these slots, and return the names that must not be loaded from it."""
+        refused = restoring.unfit(self.spec, saved, slots)
+        if tf.executing_eagerly() and None in self._steps and "applied_steps" not in refused:
+            self._steps[None].windows.clear()
+        return refused
+
+    def expect_founders(self, count: int, fix: str) -> None:
+        """Take note that the shared scalars which are about to be loaded belong to so many weights, and no others."""
+        ages = self._step_in_use().update.ages
+        ages.has_begun = True
+        if self.algorithm_scalars and ages.founders > count:
+            warn_of_inherited_age(fix)
 
     def restore(self, name: str, value: _compat.SavedValue, weight: Any = None) -> None:
-        assert self._saved
-        if name in self._unfit:
-            return
         if weight is not None:
-            weight, slots = _compat.unwrap(weight), self._saved.slots_beside(value)
+            weight, saved = _compat.unwrap(weight), value.origin
             if _compat.graph_of(weight) is _compat.root_graph():
-                self.resume(weight, slots - self._unfit)
-            self._fill_own_scalars(weight, self._saved, slots)
+                self.resume(weight, value.slots_beside - saved.refused)
+            # A weight that has scalars of its own here, but shared them when it was saved, takes the shared values.
+            for shared in set(saved.names) - saved.refused:
+                own = self._store.slots_of(weight).get(shared + PER_WEIGHT)
+                if own is not None and shared + PER_WEIGHT not in value.slots_beside:
+                    saved.copy_into(shared, own)
         self._store.restore(name, value, weight)
 
-    def _fill_own_scalars(self, weight: tf.Variable, saved: _compat.SavedObject, slots: set[str]) -> None:
-        """A weight that has scalars of its own here, but shared them when it was saved, takes the shared values."""
-        for name in saved.names:
-            own = self._store.slots_of(weight).get(name + PER_WEIGHT)
-            if own is not None and name + PER_WEIGHT not in slots and name not in self._unfit:
-                saved.copy_into(name, own)
+    def former_names(self) -> Mapping[str, tuple[tf.Variable, str]]:
+        """Return the weight and the slot behind each name that format 1 gave a slot under a mirrored strategy."""
+        return self._store.former_names
 
     def _complete(self) -> None:
         """Give restored values their variables before the first update, so that they can be read or saved again."""

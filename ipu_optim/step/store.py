@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from typing import Any, Callable, Iterable
 
 import tensorflow as tf
@@ -25,6 +26,10 @@ class Store:
         self._slots: dict[int, dict[str, tf.Variable]] = {}
         self._weights: dict[int, tf.Variable] = {}  # Holding a weight keeps its id unique.
         self._reserved: set[int] = set()
+        self._for_savers: dict[int, tf.Variable] = {}
+        self._namesakes: collections.Counter[str] = collections.Counter()
+        self.former_names: dict[str, tuple[tf.Variable, str]] = {}
+        """Under a mirrored strategy, format 1 stored the algorithm's slots among the scalars, by these names."""
         self._waiting_scalars: dict[str, _compat.SavedValue] = {}
         self._waiting_slots: dict[tuple[int, str], _compat.SavedValue] = {}
 
@@ -48,7 +53,9 @@ class Store:
             self.adopt_slot(weight, name + PER_WEIGHT, own)
             graph = _compat.graph_of(own)
             if graph and name in self._scalars_by_graph.get(graph, {}):  # Format 1 has only the shared ones.
-                _compat.restore_from_if_absent(own, self._scalars_by_graph[graph][name], PER_WEIGHT)
+                self._for_savers[id(own)] = _compat.restore_from_if_absent(
+                    own, self._scalars_by_graph[graph][name], PER_WEIGHT
+                )
         return self.slots_of(weight)[name + PER_WEIGHT]
 
     def adopt(self, name: str, variable: tf.Variable) -> tf.Variable:
@@ -63,6 +70,13 @@ class Store:
         self._slots.setdefault(id(weight), {})[name] = slot
         if (id(weight), name) in self._waiting_slots:
             self._waiting_slots.pop((id(weight), name)).restore_into(slot)
+
+    def note_former_name(self, former: str, weight: tf.Variable, name: str) -> None:
+        self._namesakes[former] += 1
+        former += "_" * (self._namesakes[former] - 1)
+        self.former_names[former] = weight, name
+        if former in self._waiting_scalars:
+            self._waiting_scalars.pop(former).restore_into(self.slots_of(weight)[name])
 
     def is_the_steps(self, name: str) -> bool:
         """Tell the step's scalars from those that an algorithm has made."""
@@ -91,17 +105,20 @@ class Store:
         if graph not in self._scalars_by_graph and self._scalars_by_graph:
             graph = list(self._scalars_by_graph)[-1]
         slots = [slot for _, each in self.saved_slots() for slot in each.values() if _compat.graph_of(slot) is graph]
-        return [*self._scalars_by_graph.get(graph, {}).values(), *slots]
+        return [*self._scalars_by_graph.get(graph, {}).values(), *(self._for_savers.get(id(s), s) for s in slots)]
 
     def restore(self, name: str, value: _compat.SavedValue, weight: tf.Variable | None = None) -> None:
         """Put a saved value into its variable, now or as soon as there is one."""
+        if weight is None and name in self.former_names:
+            weight, name = self.former_names[name]
         variable = (self.scalars if weight is None else self.slots_of(weight)).get(name)
         if variable is not None:
             self.release([] if weight is None else [weight])
             value.restore_into(variable)
         elif weight is None:
             self._waiting_scalars[name] = value
-        else:
+        elif self._waiting_slots.get((id(weight), name), value).origin.order <= value.origin.order:
+            # A weight that is created after two restores gets its slots from the later one first.
             self._weights[id(weight)], self._waiting_slots[id(weight), name] = weight, value
 
     @property

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 
 from ipu_optim import _compat
+from ipu_optim.errors import ConfigWarning
 from ipu_optim.spec.specification import Spec
 from ipu_optim.step import (
     building,
@@ -99,7 +101,19 @@ class Update:
                 if copy is not weight:
                     master_weights.store(copy, weight, target, lasting=self._options.master_weights)
             self._advance(averages, weights, copies)
-        self._adopt(optimizer, weights, copies, created)
+            # Still with any strategy hidden, under which an optimizer would look its slots up by other keys.
+            self._adopt(optimizer, weights, copies, created)
+        if not building.updates_each_weight_alone(optimizer) and any(map(self.ages.is_late, weights)):
+            self._warn_of_shared_scalars()
+
+    def _warn_of_shared_scalars(self) -> None:
+        shared = [name for name, variable in self._other_state.items() if not variable.shape.rank and "/" not in name]
+        if shared:
+            message = (
+                f"{self._spec.algorithm.name} overrides apply_gradients, so weights that join it later cannot get "
+                f"their own {', '.join(shared)}, and their first steps may be too large. Give them another function."
+            )
+            warnings.warn(message, ConfigWarning, stacklevel=2)
 
     def _optimizer(self, rate: tf.Tensor, target: Target) -> building.Optimizer:
         optimizer = building.build(self._spec, rate, target)
@@ -182,7 +196,7 @@ class Update:
         created: Sequence[tuple[str, tf.Variable]],
     ) -> None:
         """Put what the optimizer created in the store: slots under their weights, the rest by name."""
-        slots = set()
+        slots = {}
         taken = {
             **dict.fromkeys(windows.SLOTS.values(), True),
             moving_average.SLOT: self._options.moving_average,
@@ -195,9 +209,11 @@ class Update:
                 slot = optimizer.get_slot(copy, name)
                 if slot is not None:
                     self._store.adopt_slot(weight, name, slot)
-                    slots.add(id(slot))
+                    slots[id(slot)] = weight, name
         for name, variable in created:
-            if id(variable) not in slots:
+            if id(variable) in slots:
+                self._store.note_former_name(name, *slots[id(variable)])
+            else:
                 while name in self._other_state or self._store.is_the_steps(name):
                     name += "_"
                 self._other_state[name] = self._store.adopt(name, variable)

@@ -38,8 +38,8 @@ class _Window:
     """That of its sums. For the first window it is the metric `loss_scale`, which format 1 stores already."""
     total: tf.Variable | None
     members: dict[int, tf.Variable] = field(default_factory=dict)
-    is_traced: bool = False
-    """Whether a graph holds a call for it, which cannot learn of later members."""
+    traced_with: set[int] | None = None
+    """The weights that every call in a graph knows of, if there is such a call. It cannot learn of later ones."""
 
 
 class _Scalars(NamedTuple):
@@ -91,8 +91,11 @@ class Windows:
         """Find or create the state for a call. Do that outside any branch."""
         windows = self._windows_of([*gradients.weights, *gradients.idle])
         new = [weight for weight in gradients.weights if not self._has_sum(weight)]
-        if new and any(window.is_traced for window in windows):
-            _warn_of_late_members(new)
+        known = windows[0].traced_with
+        unknown = [] if known is None else [weight for weight in gradients.weights if id(weight) not in known]
+        if unknown:
+            _warn_of_late_members(unknown)
+            windows[0].traced_with = {*(known or ()), *map(id, unknown)}  # Once is enough.
         if tf.inside_function() and tf.compat.v1.executing_eagerly_outside_functions():
             # This trace may close a window to which a later one has added, so it must know those weights already.
             unused = [w for w in gradients.idle if not self._has_sum(w) and w.trainable]
@@ -100,9 +103,18 @@ class Windows:
             new += unused
         members = {key: weight for window in windows for key, weight in window.members.items()}
         self.create([*new, *(weight for key, weight in members.items() if key in self._restored)])
+        weights = [weight for weight in members.values() if self._has_sum(weight)]
         for window in windows:
-            window.is_traced |= not tf.executing_eagerly()
-        return Call(windows, [weight for weight in members.values() if self._has_sum(weight)])
+            if window.traced_with is None and not tf.executing_eagerly():  # Later calls know of these too.
+                window.traced_with = set(map(id, weights))
+        return Call(windows, weights)
+
+    def clear(self) -> None:
+        """Empty all windows, eagerly, before a restore that may not have all of their sums."""
+        windows = set(self._window_of.values())
+        sums = [self._sum_of(w) for window in windows for w in window.members.values() if self._has_sum(w)]
+        for variable in [*sums, *(v for window in windows for v in (window.seen, window.total) if v is not None)]:
+            variable.assign(tf.zeros(variable.shape, variable.dtype))
 
     def add(
         self, call: Call, gradients: Gradients, around: Surroundings, apply: Callable[[Gradients], tf.Operation]

@@ -166,3 +166,26 @@ def test_arrays_pass_between_optimizers_of_different_histories():
     take_over(built, unfrozen_late())
     fit(plain)
     take_over(built, plain)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_second_model_of_one_function_is_saved_whole(name, tmp_path):
+    function = adam(0.1)
+    first, second = network(function.keras_optimizer()), network(function.keras_optimizer())
+    fit(first), fit(second)
+    second.save(str(tmp_path / name))
+    assert_array_equal(fit(keras.models.load_model(str(tmp_path / name))), fit(second))
+
+
+def test_a_checkpoint_from_before_a_layer_was_unfrozen_is_reported(tmp_path):
+    def model_with(trainable):
+        layers = [keras.layers.Dense(1, trainable=each) for each in (trainable, True)]
+        model = keras.Sequential([keras.Input([1]), *layers])
+        model.compile(optimizer=adam(0.1).keras_optimizer(), loss="mse")
+        return model, tf.train.Checkpoint(model=model, optimizer=model.optimizer)
+
+    (frozen, saving), (whole, loading) = model_with(False), model_with(True)
+    frozen.train_on_batch(Y[:, :1], Y[:, 1:])
+    with pytest.warns(ConfigWarning, match="state for 2 weights, and 4 train here"):
+        loading.read(saving.write(str(tmp_path / "state"))).expect_partial()
+        whole.train_on_batch(Y[:, :1], Y[:, 1:])

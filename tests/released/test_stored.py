@@ -4,11 +4,15 @@ import json
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import tensorflow as tf
 from numpy.testing import assert_allclose
 
+import ipu_optim
 from tests.keras_optimizer.networks import IS_KERAS_3
 from tests.released import programs
+from tests.shared import ROOT, python
 
 FIXTURES = Path(__file__).parent / "format-1"
 
@@ -32,3 +36,28 @@ def test_keras_models_and_studies(name, tmp_path):
     if name == "study":
         pytest.importorskip("optuna")
     check(programs.OWN[name], FIXTURES / ("current" if IS_KERAS_3 else "sdk-like") / name, tmp_path)
+
+
+@pytest.mark.parametrize("stored_by", ["the release", "this version"])
+def test_under_a_mirrored_strategy(stored_by, tmp_path):
+    def numbers(*arguments):
+        return json.loads(python("-m", "tests.released.mirrored", *arguments, cwd=ROOT).stdout.splitlines()[-1])
+
+    folder = FIXTURES / ("current" if IS_KERAS_3 else "sdk-like") / "mirrored"
+    expected = json.loads((folder / "expected.json").read_text())
+    if stored_by == "this version":
+        folder = tmp_path
+        assert_allclose(numbers("store", folder), expected, rtol=1e-5)
+        assert "w/.OPTIMIZER_SLOT/optimizer/momentum" in str(tf.train.list_variables(str(folder / "sgdm")))
+    assert_allclose(numbers(folder), expected, rtol=1e-5)
+
+
+def test_a_saver_that_lists_the_functions_variables():
+    with tf.Graph().as_default(), programs.v1.Session() as session:
+        weights = [tf.Variable(np.float16([1, -1]), name="a"), tf.Variable(np.float32([2, 3]), name="b")]
+        function = ipu_optim.adam(**programs.OPTIONS)
+        for some in weights[:1], weights:
+            function.optimizer().minimize(sum(tf.reduce_sum(tf.cast(w, tf.float32)) for w in some), var_list=some)
+        saver = programs.v1.train.Saver([*weights, *function.variables()])
+        saver.restore(session, str(FIXTURES / "sdk-like" / "saver_widened" / "state"))
+        assert_allclose(session.run(function.get_slot(weights[1], "beta1_power.per_weight")), 0.9**3, rtol=1e-6)

@@ -16,7 +16,7 @@ import tensorflow as tf
 from ipu_optim import _compat
 from ipu_optim._compat.keras import initialize_with_model, read
 from ipu_optim.errors import ConfigWarning
-from ipu_optim.step import restoring, variables
+from ipu_optim.step import variables
 from ipu_optim.step.state import OptimizerState, is_late_in, warn_of_inherited_age
 from ipu_optim.step.store import PER_WEIGHT
 
@@ -33,7 +33,7 @@ class PositionalState:
         self._expected: Collection[str] = ()
         self._waiting: Mapping[str, Any] | None = None
         self._waiting_in_checkpoint: dict[str, _compat.SavedValue] = {}
-        self._unfit: set[str] = set()
+        self._checks_positions = False
         self._aliases: dict[tuple[str, int], tf.Variable] = {}
         self.refresh()
 
@@ -73,8 +73,17 @@ class PositionalState:
                 self._aliases[name, id(variable)] = _compat.alias(variable, name)
                 initialize_with_model(variable)
             self.variables[name] = self._aliases[name, id(variable)]
-            if name in self._waiting_in_checkpoint:
-                self._waiting_in_checkpoint.pop(name).restore_into(self.variables[name])
+        waiting, self._waiting_in_checkpoint = self._waiting_in_checkpoint, {}
+        for name, value in waiting.items():
+            self.restore(name, value)
+
+    def _current_names(self) -> dict[str, str]:
+        """Map the names that format 1 gave slots under a mirrored strategy to today's."""
+        position = {id(_compat.unwrap(weight)): number for number, weight in enumerate(self.weights)}
+        former = self._state.former_names().items()
+        return {
+            old.replace("/", "."): f"weight_{position[id(w)]}.{slot}" for old, (w, slot) in former if id(w) in position
+        }
 
     def _training(self, weights: Iterable[Any]) -> list[tf.Variable]:
         plain, var_list = [_compat.unwrap(weight) for weight in self.weights], self._state.spec.options.var_list
@@ -82,6 +91,8 @@ class PositionalState:
         return [weight for weight in map(_compat.unwrap, weights) if id(weight) in chosen]
 
     def _create(self, weights: Iterable[Any]) -> None:
+        if self._checks_positions:
+            self._check_positions(set(_slots_by_position(self._expected)))
         for position, slots in _slots_by_position(self._expected).items():
             if position < len(self.weights):
                 weight = _compat.unwrap(self.weights[position])
@@ -91,6 +102,19 @@ class PositionalState:
         self._expected = ()
         self._state.create(self._training(weights), accumulators=True)
         self.refresh()
+
+    def _check_positions(self, saved: set[int]) -> None:
+        """Freezing a layer shifts the positions after it, which a `var_list` does not."""
+        self._checks_positions = False
+        training = set(map(id, self._training(self.weights)))
+        ours = {number for number, weight in enumerate(self.weights) if id(_compat.unwrap(weight)) in training}
+        if saved and saved != ours and (saved == set(range(len(saved))) or max(saved) >= len(self.weights)):
+            message = (
+                f"The checkpoint has optimizer state for {len(saved)} weights, and {len(ours)} train here. It is "
+                "matched by position, so it may reach the wrong ones. Restore with the same layers frozen as when it "
+                "was saved, train or build the optimizer, and only then unfreeze."
+            )
+            warnings.warn(message, ConfigWarning, stacklevel=3)
 
     # Keras's own formats
 
@@ -103,7 +127,7 @@ class PositionalState:
         if not self.weights and values.keys() > self.variables.keys():  # The rest is loaded when it is built.
             self._expected, self._waiting = list(values), values
             values = {name: values[name] for name in self.variables}
-        elif not self._differences(values, ignoring=PER_WEIGHT):
+        elif not self._differences(self._renamed(values), ignoring=PER_WEIGHT):
             self.expect(list(values))
             values = self.completed(values)
         differences = self._differences(values)
@@ -127,9 +151,15 @@ class PositionalState:
             )
             warnings.warn(message, ConfigWarning, stacklevel=3)
 
+    def _renamed(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Give a file's values today's names, and drop the shared scalars if all weights here have their own."""
+        current, unused = self._current_names(), set(self._shared_names().values()) - set(self.variables)
+        return {current.get(name, name): value for name, value in values.items() if name not in unused}
+
     def completed(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Give the weights that have scalars of their own here, and none in `values`, the shared ones."""
         shared = {own: values[name] for own, name in self._shared_names().items() if name in values}
+        values = self._renamed(values)
         return {
             **dict.fromkeys(name for name in self.variables if name in shared or name in values),
             **shared,
@@ -179,18 +209,18 @@ class PositionalState:
 
     def begin_restore(self, saved: _compat.SavedObject) -> None:
         slots = set().union(*_slots_by_position(saved.names).values())
-        unfit = restoring.unfit(self._state.spec, saved, slots)
-        self._unfit = {name for name in saved.names if _SLOT.sub(r"\2", name) in unfit}
-        self.expect(set(saved.names) - self._unfit)
-        if RATE in self.variables and RATE in set(saved.names) - self._unfit:
+        refused = self._state.before_loading(saved, slots)
+        saved.refused = {name for name in saved.names if _SLOT.sub(r"\2", name) in refused or name in refused}
+        self._checks_positions = True
+        self.expect(set(saved.names) - saved.refused)
+        if RATE in self.variables and RATE in set(saved.names) - saved.refused:
             self._check_rate(saved.read(RATE))
         for own, shared in self._shared_names().items():
-            if own not in saved.names and shared in saved.names and shared not in self._unfit:
+            if own not in saved.names and shared in saved.names and shared not in saved.refused:
                 saved.copy_into(shared, self.variables[own])
 
     def restore(self, name: str, value: _compat.SavedValue, weight: Any = None) -> None:
-        if name in self._unfit:
-            return
+        name = self._current_names().get(name, name)
         if name in self.variables:
             value.restore_into(self.variables[name])
         else:

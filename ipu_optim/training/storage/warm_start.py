@@ -18,7 +18,7 @@ from ipu_optim.errors import ConfigError
 from ipu_optim.factory import OptimizerFunction
 from ipu_optim.step import windows
 from ipu_optim.step.restoring import algorithm_slots
-from ipu_optim.step.state import OptimizerState, is_founder_in, is_late_in, state_of, warn_of_inherited_age
+from ipu_optim.step.state import OptimizerState, is_founder_in, is_late_in, state_of
 from ipu_optim.training.errors import TrainingError
 from ipu_optim.training.model import named
 from ipu_optim.training.storage import checkpoints, state
@@ -105,8 +105,10 @@ def _moments(
     reader: Any, layout: _Layout, optimizer: OptimizerState, weights: Mapping[str, tf.Variable], prefix: Path
 ) -> list[Any]:
     stored = {name: layout.slots_of(name) for name in weights}
-    if any(optimizer.is_founder(weights[name]) and not is_founder_in(stored[name]) for name in weights):
-        warn_of_inherited_age("In eager mode, call warm_start before the update is traced. Or take the weights alone.")
+    founders = sum(map(is_founder_in, stored.values()))
+    if founders:
+        fix = "In eager mode, call warm_start before the update is traced. Or take the weights alone."
+        optimizer.expect_founders(founders, fix)
     for name, slots in stored.items():
         optimizer.resume(weights[name], [slot for slot in slots if slot not in windows.NAMES])
     if tf.executing_eagerly() and not optimizer.slot_names():
