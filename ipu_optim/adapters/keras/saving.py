@@ -112,7 +112,7 @@ class PositionalState:
             message = (
                 f"The checkpoint has optimizer state for {len(saved)} weights, and {len(ours)} train here. It is "
                 "matched by position, so it may reach the wrong ones. Restore with the same layers frozen as when it "
-                "was saved, train or build the optimizer, and only then unfreeze."
+                "was saved, and unfreeze them once the model has trained on a batch."
             )
             warnings.warn(message, ConfigWarning, stacklevel=3)
 
@@ -220,7 +220,8 @@ class PositionalState:
                 saved.copy_into(shared, self.variables[own])
 
     def restore(self, name: str, value: _compat.SavedValue, weight: Any = None) -> None:
-        name = self._current_names().get(name, name)
+        if name not in self.variables:
+            name = self._current_names().get(name, name)
         if name in self.variables:
             value.restore_into(self.variables[name])
         else:
