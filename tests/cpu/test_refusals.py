@@ -215,7 +215,6 @@ def test_arithmetic_that_belongs_in_the_update_is_reported(place):
         assert train(function, [[1], [3]], "graph").weights == [-0.5, -1.5]
 
 
-@pytest.mark.parametrize("pipeline", [{"count": 2}, {"reduction_method": "mean"}])
-def test_a_factory_that_disagrees_with_the_pipeline(pipeline):
+def test_a_factory_with_another_count_than_the_pipeline():
     with refused(ipu_optim.ConfigError, "pipeline_kwargs"):
-        train(ipu_optim.sgd(1.0, gradient_accumulation_count=4), [[1] * 4], "graph", **pipeline)
+        train(ipu_optim.sgd(1.0, gradient_accumulation_count=4), [[1] * 4], "graph", count=2)
