@@ -192,6 +192,19 @@ def test_layers_that_were_hidden_before_the_import_get_a_warning():
     assert python("-c", script).stdout.split()[-2:] == ["0", "1"]
 
 
+def test_gc_freeze_after_the_watch_began_gets_no_warning():
+    script = """if True:
+        import gc, warnings, tensorflow as tf, ipu_optim
+        tf.keras.layers.Dense(1)
+        function, weight = ipu_optim.sgd(1), tf.Variable(0.0)
+        gc.freeze()
+        warnings.simplefilter("error", ipu_optim.ConfigWarning)
+        function.optimizer().minimize(lambda: weight * 1)
+        print(weight.numpy())
+    """
+    assert python("-c", script).stdout.split()[-1] == "-1.0"
+
+
 @keras_3
 def test_a_copied_variable_can_be_frozen():
     frozen, other = copy.deepcopy(keras.Variable(0.0)), tf.Variable(0.0)

@@ -77,7 +77,7 @@ def watch_owners() -> None:
         # Not gc.get_objects(): holding a tuple that another thread is still building makes that thread fail.
         found = gc.get_referrers(*classes)
         _living.update((id(each), each) for each in found if issubclass(type(each), cls))
-        _watched[cls] = not any(each is cls for each in found)  # A class refers to itself.
+        _watched[cls] = gc.get_freeze_count() > 0
 
 
 def _note_new_instances(cls: Any) -> None:
@@ -108,7 +108,8 @@ def _note_of(owner: Any) -> _Note:
 
 def _leave_notes(owner: Any, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
     for variable in () if finalizing() else _held_by(owner):
-        vars(variable).setdefault(_FREED, {})[_note_of(owner).trainable] = _note_of(owner)
+        note = _note_of(owner)
+        vars(variable).setdefault(_FREED, {})[note.trainable] = note
 
 
 def _notes_on(variables: Sequence[tf.Variable]) -> list[list[_Note]]:
