@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import math
-import sys
 from typing import Any, Callable
 
 import tensorflow as tf
@@ -23,8 +22,7 @@ Preparation = Callable[[tf.Tensor, tf.Variable], tf.Tensor]
 
 
 def is_possible(target: Target) -> bool:
-    """Builds of TensorFlow for other systems may lack XLA."""
-    return sys.platform == "linux" and not target.is_ipu and not tf.config.list_physical_devices("GPU")
+    return not target.is_ipu and _compat.has_xla()
 
 
 def deferred(rule: tf.compat.v1.train.Optimizer, prepare: Preparation) -> Preparation:

@@ -20,13 +20,18 @@ def current(average: tf.Variable, weight: tf.Variable) -> tf.Tensor:
     return tf.where(tf.equal(value, UNSET), tf.cast(weight, tf.float32), value)
 
 
+def as_weight(average: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """Return what `current` would, on the host and in the weight's dtype."""
+    return np.where(average == UNSET, weight, average).astype(weight.dtype)
+
+
 @contextlib.contextmanager
 def swapped_in(pairs: Sequence[tuple[tf.Variable, tf.Variable]], session: Any) -> Iterator[None]:
     """Give each weight its average's value, and its own back afterwards. The copies wait on the host."""
     weights = [_compat.all_copies(weight) for weight, _ in pairs]
     originals = _compat.read_values(weights, session)
     averages = _compat.read_values([average for _, average in pairs], session)
-    values = [np.where(a == UNSET, w, a).astype(w.dtype) for w, a in zip(originals, averages)]
+    values = list(map(as_weight, averages, originals))
     _compat.load_values(weights, values, session)
     try:
         yield

@@ -59,10 +59,11 @@ def select(var_list: Any, candidates: Callable[[], Sequence[tf.Variable]]) -> li
             # Of a mirrored variable, each replica differentiates its own copy.
             found[id(unwrap(item))] = tf.distribute.get_strategy().extended.value_container(unwrap(item))
             continue
-        matched = set(patterns.matching([name_of(v) for v in candidates()], item, "var_list"))
-        named = [v for v in candidates() if name_of(v) in matched]
+        offered = candidates()
+        matched = set(patterns.matching([name_of(v) for v in offered], item, "var_list"))
+        named = [v for v in offered if name_of(v) in matched]
         if not named:
-            names = ", ".join(name_of(v) for v in candidates()[:20]) or "none"
+            names = ", ".join(name_of(v) for v in offered[:20]) or "none"
             raise ValueError(f"var_list: {item!r} matches no trainable variable. The model has: {names}.")
         found.update((id(unwrap(v)), v) for v in named)
     return list(found.values())

@@ -100,7 +100,7 @@ def scored_weights(checkpoint: Checkpoint) -> dict[str, np.ndarray]:
         for key, value in weights.items():
             average = tensors.get(f"{SLOTS}{key[len(WEIGHTS) :]}/{moving_average.SLOT}")
             if average is not None:
-                weights[key] = np.where(average == moving_average.UNSET, value, average).astype(value.dtype)
+                weights[key] = moving_average.as_weight(average, value)
     return weights
 
 
