@@ -1,0 +1,1 @@
+"""What an estimator is told about the IPUs."""

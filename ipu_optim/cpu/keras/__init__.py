@@ -1,0 +1,1 @@
+"""What Graphcore adds to Keras, which programs import as `keras.ipu`."""

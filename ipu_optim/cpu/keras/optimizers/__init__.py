@@ -1,0 +1,1 @@
+"""`keras.ipu.optimizers`."""
