@@ -3,6 +3,8 @@
 from ipu_optim.cpu import (
     _alias,
     config,
+    dataset_benchmark,
+    distributed,
     gradient_accumulation,
     ipu_compiler,
     ipu_estimator,
@@ -15,18 +17,28 @@ from ipu_optim.cpu import (
     ops,
     optimizers,
     scopes,
+    serving,
     utils,
 )
 from ipu_optim.cpu.ops import (
+    all_to_all_op,
+    application_compile_op,
+    control_flow_ops,
     cross_replica_ops,
+    custom_ops,
+    embedded_runtime,
     embedding_ops,
     functional_ops,
+    image_ops,
     internal_ops,
+    math_ops,
     nn_ops,
     normalization_ops,
     pipelining_ops,
     rand_ops,
+    reduce_scatter_op,
     replication_ops,
+    statistics_ops,
 )
 from ipu_optim.cpu.ops.functional_ops import outlined_function
 from ipu_optim.cpu.optimizers import (

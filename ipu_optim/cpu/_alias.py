@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import importlib
+import importlib.util
 import sys
 from types import ModuleType
 from typing import Any, Iterator
 
 _PACKAGE = __name__.rpartition(".")[0]
+_FROM_POPLAR = ("popdist", "libpvti")
 
 
 def _spellings(module: ModuleType, path: str = "") -> Iterator[tuple[str, ModuleType]]:
@@ -57,3 +59,7 @@ def install(alias: str) -> None:
     parent, _, name = alias.rpartition(".")
     setattr(importlib.import_module(parent), name, package)
     sys.meta_path.append(_Finder(alias))
+    for name in _FROM_POPLAR:
+        if name not in sys.modules and importlib.util.find_spec(name) is None:
+            stand_in = importlib.import_module(f"{_PACKAGE}._poplar.{name}")
+            sys.modules.update((name + path, module) for path, module in _spellings(stand_in))

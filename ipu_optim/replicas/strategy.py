@@ -6,6 +6,7 @@ from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 
+from ipu_optim.backend import api
 from ipu_optim.replicas.processes import packed_mean
 from ipu_optim.targets import strategy_device
 
@@ -23,7 +24,8 @@ def current() -> tf.distribute.Strategy | None:
     strategy = tf.distribute.get_strategy()
     if isinstance(strategy, _MIRRORED):
         return strategy if strategy.num_replicas_in_sync > 1 else None
-    if strategy.num_replicas_in_sync > 1 and not strategy_device(strategy):
+    on_the_device = strategy_device(strategy) or isinstance(strategy, api().ipu_strategy.IPUStrategy)
+    if strategy.num_replicas_in_sync > 1 and not on_the_device:
         raise ValueError(
             f"ipu_optim cannot average over the replicas of a {type(strategy).__name__}. Use MirroredStrategy "
             "or MultiWorkerMirroredStrategy."

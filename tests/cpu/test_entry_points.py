@@ -25,7 +25,7 @@ PROGRAM = """
     assert CrossReplicaOptimizer is cross_replica_optimizer.CrossReplicaOptimizer
     assert CrossReplicaOptimizer is ipu.optimizers.CrossReplicaOptimizer
     assert ipu is ipu_optim.ipu
-    for statement in ("import tensorflow.python.ipu.serving", "from tensorflow.python.ipu.utils import absent"):
+    for statement in ("import tensorflow.python.ipu.absent", "from tensorflow.python.ipu.utils import absent"):
         try:
             exec(statement)
         except ImportError as error:
@@ -64,7 +64,7 @@ def test_run_a_tensorflow_1_program_on_the_implicit_graph(tmp_path):
     done = python("-m", "ipu_optim", "run", "--tf1", write(tmp_path / "a.py", PROGRAM), "--help", "x", check=False)
     assert done.returncode == 3, done.stderr
     first, second, last = done.stdout.splitlines()
-    assert "CPU fallback has no ipu.serving" in first
+    assert "CPU fallback has no ipu.absent" in first
     assert "CPU fallback has no ipu.utils.absent" in second
     assert last == "__main__ ['--help', 'x'] 0.5 (4, 2)"
 
@@ -115,8 +115,8 @@ def test_install_shadows_an_sdk_only_when_told(forced, expected):
 
 
 def test_a_missing_attribute_says_so():
-    with pytest.raises(AttributeError, match=r"CPU fallback has no ipu\.ops\.nn_ops\.multi_conv"):
-        ipu_optim.ipu.nn_ops.multi_conv()
+    with pytest.raises(AttributeError, match=r"CPU fallback has no ipu\.ops\.nn_ops\.absent"):
+        ipu_optim.ipu.nn_ops.absent()
 
 
 def test_info():
