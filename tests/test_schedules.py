@@ -1,6 +1,8 @@
 """Schedules and warm-ups against Keras and plain formulas, on the host and on the device."""
 
+import itertools
 import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -8,15 +10,18 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import ipu_optim
 from ipu_optim import ConfigError, schema, sgd
 from ipu_optim.factory import spec_of
 from ipu_optim.spec import rate
-from ipu_optim.spec.schedules import SCHEDULES, Warmup
+from ipu_optim.spec.schedules import SCHEDULES, RunLength, Warmup, parse_schedule
+from ipu_optim.spec.schedules.parsing import needs_total_steps
 from tests.harness import train
 
 keras = tf.keras.optimizers.schedules
 STEPS = [0, 1, 2, 9, 10, 11, 19, 20, 21, 29, 30, 31, 59, 60, 61, 99, 100, 101, 1000]
 DECAY = {"initial": 0.5, "decay_steps": 30}
+RESTARTS = keras.CosineDecayRestarts
 CASES = {
     "constant": ({"schedule": "constant", "value": 0.5}, lambda s: 0.5),
     "stepwise": (
@@ -34,6 +39,19 @@ CASES = {
     ),
     "cycle": ({"schedule": "polynomial", **DECAY, "cycle": True}, keras.PolynomialDecay(0.5, 30, 0.0, cycle=True)),
     "cosine": ({"schedule": "cosine", **DECAY, "final": 0.05}, keras.CosineDecay(0.5, 30, alpha=0.1)),
+    "restarts": (
+        {"schedule": "cosine_restarts", "initial": 0.5, "period": 10, "final": 0.05, "peak_decay": 0.5},
+        RESTARTS(0.5, 10, t_mul=1.0, m_mul=0.5, alpha=0.1),
+    ),
+    "growing restarts": (
+        {"schedule": "cosine_restarts", "initial": 0.5, "period": 7, "period_growth": 1.5},
+        RESTARTS(0.5, 7, t_mul=1.5),
+    ),
+    "inverse_time": ({"schedule": "inverse_time", **DECAY, "decay_rate": 2}, keras.InverseTimeDecay(0.5, 30, 2.0)),
+    "stepped inverse_time": (
+        {"schedule": "inverse_time", **DECAY, "decay_rate": 2, "staircase": True},
+        keras.InverseTimeDecay(0.5, 30, 2.0, staircase=True),
+    ),
     "inverse_sqrt": (
         {"schedule": "inverse_sqrt", "initial": 2, "hold_steps": 10},
         lambda s: 2 * min(1, math.sqrt(10 / max(s, 1))),
@@ -93,6 +111,8 @@ def test_warm_ups(source):
     curved = {"steps": 20, "initial": 0.1, "power": 2, "target": 0.9, "min_step": 2}
     assert_rates(sgd(base, warmup=curved), lambda s: 0.1 + 0.8 * (max(s, 2) / 20) ** 2 if s <= 20 else f(s - 20))
     assert_rates(sgd(base, warmup={"steps": 20, "minimum": 0.1}), lambda s: max(s / 40, 0.1) if s < 20 else f(s - 20))
+    scaling = {"steps": 20, "mode": "multiply", "initial_share": 1 / 21}
+    assert_rates(sgd(base, warmup=scaling), lambda s: f(s) * min((s + 1) / 21, 1))
     assert_rates(sgd(base, warmup={"steps": 0}), f)
 
 
@@ -110,6 +130,75 @@ def test_a_staircase_drops_at_exactly_its_step_in_a_long_run():
     assert_rates(function, lambda s: 0.5 ** (s // 3_000_001), steps)
     compiled = tf.function(lambda step: rate.on_device(spec_of(function).options, step), jit_compile=True)
     assert [float(compiled(tf.constant(step))) for step in steps] == pytest.approx(on_device(function, steps))
+
+
+@pytest.mark.parametrize(("period", "growth"), [(1000, 1), (1, 2), (10, 3), (100, 1.1), (3, 1.01), (3_000_001, 1)])
+def test_a_restart_comes_at_exactly_its_step(period, growth):
+    function = sgd({"schedule": "cosine_restarts", "initial": 1, "period": period, "period_growth": growth})
+    ends = itertools.accumulate(period * Fraction(str(growth)) ** i for i in range(1, 300))
+    steps = [math.ceil(period + end) for end in ends if period + end < 2**24]
+    for rates in (lambda some: on_device(function, some), lambda some: list(map(function.learning_rate_at, some))):
+        assert max(rates([step - 1 for step in steps])) < 0.5 < min(rates(steps))
+
+
+@pytest.mark.parametrize("ramp", [None, {"steps": 20}, {"fraction": 0.2}, {"steps": 20, "mode": "join"}])
+@pytest.mark.parametrize("cooldown", [{"cooldown_steps": 30}, {"cooldown_epochs": 3}, {"cooldown_fraction": 0.3}])
+def test_a_cooldown_counts_back_from_the_end(ramp, cooldown):
+    config = {"schedule": "constant", "value": 2, "offset": 5, **cooldown}
+    function = sgd(config, warmup=ramp, total_steps=100, num_examples=100, batch_size=10)
+    assert_rates(function, lambda s: np.interp(s, [0, 20, 70, 100], [0 if ramp else 2, 2, 2, 0]), [*STEPS, 70, 71])
+    assert ipu_optim.from_config(function.to_config()) == function
+
+
+def test_an_interval_holds_the_rate():
+    cosine, ramp = {"schedule": "cosine", **DECAY, "offset": 3}, {"steps": 20, "mode": "multiply"}
+    smooth = sgd(cosine).learning_rate_at
+    assert_rates(sgd({**cosine, "interval": 7}), lambda s: smooth(s // 7 * 7), range(40))
+    smooth = sgd(cosine, warmup=ramp).learning_rate_at
+    both = sgd({**cosine, "interval": 7}, warmup={**ramp, "interval_epochs": 1}, num_examples=70, batch_size=10)
+    assert_rates(both, lambda s: smooth(s // 7 * 7), range(40))
+
+
+def test_a_warm_up_as_a_fraction_of_the_run():
+    cosine = {"schedule": "cosine", "initial": 1}
+    for total, steps in [(1000, 60), (110, 7), (5, 1)]:
+        in_steps = sgd(cosine, warmup={"steps": steps}, total_steps=total)
+        assert sgd(cosine, warmup={"fraction": 0.06}, total_steps=total) == in_steps
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"learning_rate": 1, "warmup": {"steps": 5}}, False),
+        ({"learning_rate": 1, "warmup": {"fraction": 0.1}}, True),
+        ({"learning_rate": {"schedule": "cosine", **DECAY}}, False),
+        ({"learning_rate": {"schedule": "cosine", **DECAY, "cooldown_steps": 5, "cooldown_start": 0}}, False),
+        ({"learning_rate": {"schedule": "cosine", **DECAY, "cooldown_fraction": 0.1, "cooldown_start": 0}}, True),
+        ({"learning_rate": {"schedule": "constant", "value": 1, "cooldown_steps": 5}}, True),
+        ({"groups": [{"weight_decay": {"schedule": "cosine", "initial": 1}}]}, True),
+    ],
+)
+def test_what_needs_the_runs_length(options, expected):
+    assert needs_total_steps(options) == expected
+
+
+@pytest.mark.parametrize("name", ["stepwise", "interpolated"])
+def test_a_long_list_adds_no_ops(name):
+    def ops(count):
+        values = list(range(count + (name == "stepwise")))
+        function = sgd({"schedule": name, "boundaries": list(range(0, 2 * count, 2)), "values": values})
+        assert_rates(function, lambda s: min(s / 2 if name == "interpolated" else math.ceil(s / 2), values[-1]))
+        with tf.Graph().as_default() as graph:
+            rate.on_device(spec_of(function).options, tf.constant(0))
+        return len(graph.get_operations())
+
+    assert ops(1) == ops(5000)
+
+
+def test_errors_name_the_option_that_is_scheduled():
+    with pytest.raises(ConfigError, match=r"^weight_decay\.values: .* give 2") as caught:
+        parse_schedule({**CASES["stepwise"][0], "boundaries": [1]}, RunLength(1, 1, 1), None, "weight_decay")
+    assert caught.value.key == "weight_decay.values"
 
 
 def test_lengths_in_epochs_and_from_the_run():
@@ -205,7 +294,16 @@ def test_never_nan(name, data):
         ({"schedule": "cosine", **DECAY, "decay_epochs": 5}, {}, "decay_steps is set too"),
         ({"schedule": "cosine", "initial": 1}, {"total_steps": 5, "warmup_steps": 5}, "only starts at step 5"),
         ({"schedule": "cosine", **DECAY, "minimum": 2, "maximum": 1}, {}, "at least the minimum"),
-        ({"schedule": "cosine", **DECAY, "cooldown_steps": 2}, {}, "give both"),
+        ({"schedule": "cosine", **DECAY, "cooldown_start": 2}, {}, "give both"),
+        ({"schedule": "cosine", **DECAY, "cooldown_steps": 2}, {}, "Give total_steps .* or cooldown_start"),
+        ({"schedule": "cosine", **DECAY, "cooldown_steps": 6}, {"total_steps": 9, "warmup_steps": 4}, "only 5 steps"),
+        ({"schedule": "cosine_restarts", "initial": 1}, {"total_steps": 9}, "period is missing"),
+        ({**CASES["restarts"][0], "period_growth": 1.001}, {}, "use 1, or at least 1.01"),
+        (1, {"warmup": {"fraction": 0.1}}, "also give total_steps"),
+        (1, {"warmup": {"fraction": 10}, "total_steps": 9}, "0.1 for 10%"),
+        (1, {"warmup": {"fraction": 0.1, "steps": 1}, "total_steps": 9}, "steps is set too"),
+        (1, {"warmup": {"fraction": 0.1, "epochs": 1}, "num_examples": 9, "batch_size": 1}, "epochs is set too"),
+        (1, {"warmup": {"steps": 1, "initial": 0.1, "initial_share": 0.1}}, "initial is set too"),
         ({"schedule": "stepwise", "boundaries": [1], "values": [1]}, {}, "give 2"),
         ({"schedule": "stepwise", "boundaries": [2, 1], "values": [1, 1, 1]}, {}, "greater than the one before"),
         ({"schedule": "exponential", **DECAY, "decay_rate": 2}, {}, "grow without end"),

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import bisect
 import math
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 Number = Any
-"""A float32 tensor on the device; a float64 array or float on the host."""
+"""A float32 tensor on the device; a float64 on the host."""
 
 
 class Arithmetic(NamedTuple):
@@ -21,12 +22,20 @@ class Arithmetic(NamedTuple):
     floor: Callable[[Number], Number]
     absolute: Callable[[Number], Number]
     sin: Callable[[Number], Number]
+    count_below: Callable[[Sequence[float], Number], Number]
+    """How many of some ascending points are below a number."""
+    item: Callable[[Sequence[float], Number], Number]
+    """The item of a list at an index."""
     epsilon: float
 
     def periods(self, steps: Number, period: float) -> Number:
         """Count whole periods, exactly even where the division rounds or is done with a reciprocal."""
         count = self.floor(steps / period + self.absolute(steps / period) * (2 * self.epsilon))
         return self.where(count * period - steps > 0.5, count - 1, count)
+
+    def held(self, step: Number, interval: int) -> Number:
+        """Round a step down to a multiple of `interval`."""
+        return step if interval == 1 else self.periods(step, interval) * interval
 
     def progress(self, steps: Number, length: Number) -> Number:
         """Return the share of `length` that has passed, which is exactly 1 from the end on."""
@@ -46,6 +55,10 @@ def _binary(function: Callable[..., tf.Tensor]) -> Callable[[Number, Number], Nu
     return lambda x, y: function(_float32(x), _float32(y))
 
 
+def _count_below(points: Sequence[float], x: Number) -> tf.Tensor:
+    return tf.reduce_sum(_float32(tf.expand_dims(x, -1) > np.array(points, np.float32)), -1)
+
+
 DEVICE = Arithmetic(
     _float32,
     lambda condition, x, y: tf.where(condition, _float32(x), _float32(y)),
@@ -55,8 +68,20 @@ DEVICE = Arithmetic(
     tf.floor,
     tf.abs,
     tf.sin,
+    _count_below,
+    lambda values, index: tf.gather(np.array(values, np.float32), tf.cast(index, tf.int32)),
     float(np.finfo(np.float32).eps),
 )
 HOST = Arithmetic(
-    np.float64, np.where, np.minimum, np.maximum, np.power, np.floor, np.abs, np.sin, float(np.finfo(np.float64).eps)
+    np.float64,
+    np.where,
+    np.minimum,
+    np.maximum,
+    np.power,
+    np.floor,
+    np.abs,
+    np.sin,
+    bisect.bisect_left,
+    lambda values, index: np.float64(values[int(index)]),
+    float(np.finfo(np.float64).eps),
 )

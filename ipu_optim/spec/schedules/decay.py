@@ -2,84 +2,22 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from dataclasses import dataclass
-from typing import Any, ClassVar, Dict, Optional, Tuple, Type
+from typing import Any, Tuple
 
 import msgspec
-import numpy as np
 from typing_extensions import Annotated, Literal
 
-from ipu_optim.schema import REQUIRED, NonNegative, Settings, Steps, convert, option, refuse
-from ipu_optim.spec.schedules.arithmetic import HOST, Arithmetic, Number
+from ipu_optim.schema import REQUIRED, NonNegative, Steps, option, refuse
+from ipu_optim.spec.schedules.arithmetic import Arithmetic, Number
+from ipu_optim.spec.schedules.base import Length, Schedule, Share
 
-Length = Annotated[float, msgspec.Meta(ge=1)]
-Offset = Annotated[float, msgspec.Meta(gt=-(2**31), lt=2**31)]
 Invertible = Annotated[float, msgspec.Meta(ge=1e-30, le=1e30)]
-
-SCHEDULES: Dict[str, Type[Schedule]] = {}
-
-
-def _before_offset(key: str, value: Any) -> str | float:
-    is_word = isinstance(value, str) and value[:1].isalpha()
-    return convert(key, value, Literal["hold", "extrapolate"] if is_word else NonNegative)
-
-
-@dataclass(frozen=True)
-class Schedule(Settings):
-    """A rate as a function of `x = step - offset`. Subclasses register under their `name`."""
-
-    name: ClassVar[str]
-    offset: Offset = option(0.0, "The step at which the schedule starts.", epochs="offset_epochs")
-    before_offset: Any = option(
-        "hold",
-        "Until the offset: hold the first rate, extrapolate the formula, or use this number.",
-        parser=_before_offset,
-    )
-    minimum: NonNegative = option(0.0, "A floor under the rate.")
-    maximum: Optional[NonNegative] = option(None, "A ceiling over the rate.")
-    cooldown_start: Optional[Offset] = option(
-        None, "The x from which the rate is scaled down, linearly to 0.", epochs="cooldown_start_epochs"
-    )
-    cooldown_steps: Optional[Length] = option(None, "How long that takes.", epochs="cooldown_epochs")
-
-    def __init_subclass__(cls, name: str) -> None:
-        cls.name = name
-        SCHEDULES[name] = cls
-
-    def __post_init__(self) -> None:
-        self.check()
-        if self.maximum is not None and self.maximum < self.minimum:
-            refuse("learning_rate.maximum", self.maximum, f"it must be at least the minimum, {self.minimum:g}.")
-        if (self.cooldown_start is None) != (self.cooldown_steps is None):
-            key = "cooldown_steps" if self.cooldown_start is None else "cooldown_start"
-            refuse(f"learning_rate.{key}", getattr(self, key), "give both cooldown_start and cooldown_steps.")
-        if self.before_offset == "extrapolate":
-            narrow = HOST._replace(power=lambda x, y: np.power(np.float32(x), np.float32(y)))
-            with np.errstate(all="ignore"):
-                if not abs(self.curve(narrow, np.float64(-self.offset))) < 1e30:
-                    refuse("learning_rate.offset", self.offset, "extrapolated that far, the rate overflows. Lower it.")
-
-    def check(self) -> None:
-        """Refuse options that do not fit together."""
-
-    def rate(self, xp: Arithmetic, step: Number) -> Number:
-        x = step - self.offset
-        rate = self.curve(xp, x if self.before_offset == "extrapolate" else xp.maximum(x, 0.0))
-        if not isinstance(self.before_offset, str):
-            rate = xp.where(x > 0, rate, self.before_offset)
-        if self.cooldown_steps:
-            rate = rate * (1 - xp.progress(xp.maximum(x - self.cooldown_start, 0.0), self.cooldown_steps))
-        if self.maximum is not None:
-            rate = xp.minimum(rate, self.maximum)
-        return xp.maximum(rate, self.minimum)
-
-    def curve(self, xp: Arithmetic, x: Number) -> Number:
-        raise NotImplementedError
-
-    def to_config(self) -> dict[str, Any]:
-        config = super().to_config()
-        own_first = sorted(config, key=lambda key: key in Schedule.__annotations__)
-        return {"schedule": self.name, **{key: config[key] for key in own_first}}
+Growth = Annotated[float, msgspec.Meta(ge=1, le=1000)]
+_LEAST_GROWTH = 1.01
+"""Growing periods are looked up in a table, which this keeps to under 2,000 entries."""
 
 
 def _initial() -> Any:
@@ -126,10 +64,7 @@ class Stepwise(Schedule, name="stepwise"):
         _check_points(self.boundaries, self.values, len(self.boundaries) + 1, "one more than there are boundaries")
 
     def curve(self, xp: Arithmetic, x: Number) -> Number:
-        rate = xp.number(self.values[0])
-        for boundary, value in zip(self.boundaries, self.values[1:]):
-            rate = xp.where(x > boundary, value, rate)
-        return rate
+        return xp.item(self.values, xp.count_below(self.boundaries, x))
 
 
 @dataclass(frozen=True)
@@ -146,12 +81,12 @@ class Interpolated(Schedule, name="interpolated"):
         _check_points(self.boundaries, self.values, len(self.boundaries), "one for each boundary")
 
     def curve(self, xp: Arithmetic, x: Number) -> Number:
-        rate = xp.number(self.values[0])
-        for start, end, first, last in zip(self.boundaries, self.boundaries[1:], self.values, self.values[1:]):
-            progress = xp.progress(x - start, end - start)
-            share = xp.half_cosine(progress) if self.shape == "cosine" else 1 - progress
-            rate = xp.where(x > start, last + (first - last) * share, rate)
-        return rate
+        passed = xp.count_below(self.boundaries, x)
+        ends = xp.maximum(passed - 1, 0), xp.minimum(passed, len(self.boundaries) - 1)  # Equal outside the points.
+        start, end = (xp.item(self.boundaries, index) for index in ends)
+        first, last = (xp.item(self.values, index) for index in ends)
+        progress = xp.progress(x - start, xp.maximum(end - start, 1.0))
+        return last + (first - last) * (xp.half_cosine(progress) if self.shape == "cosine" else 1 - progress)
 
 
 @dataclass(frozen=True)
@@ -199,6 +134,58 @@ class Cosine(Schedule, name="cosine"):
 
     def curve(self, xp: Arithmetic, x: Number) -> Number:
         return self.final + (self.initial - self.final) * xp.half_cosine(xp.progress(x, self.decay_steps))
+
+
+@dataclass(frozen=True)
+class CosineRestarts(Schedule, name="cosine_restarts"):
+    """The `cosine` from `initial` to `final` over `period` steps, again and again"""
+
+    initial: NonNegative = _initial()
+    period: Length = option(REQUIRED, "The length of the first cosine.", epochs="period_epochs")
+    final: NonNegative = option(0.0, "The rate that each cosine falls to.")
+    period_growth: Growth = option(1.0, "Each cosine is this many times as long as the one before.")
+    peak_decay: Share = option(1.0, "Each cosine is this many times as high above final as the one before.")
+
+    def check(self) -> None:
+        if 1 < self.period_growth < _LEAST_GROWTH:
+            refuse("learning_rate.period_growth", self.period_growth, f"use 1, or at least {_LEAST_GROWTH}.")
+
+    def curve(self, xp: Arithmetic, x: Number) -> Number:
+        x = xp.maximum(x, 0.0)
+        if self.period_growth == 1:
+            restarts = xp.periods(x, self.period)
+            start, length = restarts * self.period, self.period
+        else:  # A logarithm would put some restarts one step off in float32.
+            starts, steps_before = _growing_periods(self.period, self.period_growth)
+            restarts = xp.count_below(steps_before, x)
+            start = xp.item(starts, restarts)
+            length = self.period + (self.period_growth - 1) * start
+        height = (self.initial - self.final) * xp.power(self.peak_decay, restarts)
+        return self.final + height * xp.half_cosine(xp.progress(x - start, length))
+
+
+@functools.lru_cache(maxsize=16)
+def _growing_periods(period: float, growth: float) -> tuple[list[float], list[int]]:
+    """Return where each period starts, as far as steps are counted, and the last step before each restart."""
+    starts = [0.0]
+    while starts[-1] * growth + period < 2**32:
+        starts.append(starts[-1] * growth + period)
+    return starts, [math.ceil(round(start, 6)) - 1 for start in starts[1:]]
+
+
+@dataclass(frozen=True)
+class InverseTime(Schedule, name="inverse_time"):
+    """`initial / (1 + decay_rate * x / decay_steps)`"""
+
+    initial: NonNegative = _initial()
+    decay_rate: NonNegative = option(REQUIRED, "What the denominator gains per decay_steps.")
+    decay_steps: Length = _decay_steps()
+    staircase: bool = option(False, "Round x / decay_steps down.")
+
+    def curve(self, xp: Arithmetic, x: Number) -> Number:
+        x = xp.maximum(x, 0.0)
+        time = xp.periods(x, self.decay_steps) if self.staircase else x / self.decay_steps
+        return self.initial / (1 + self.decay_rate * time)
 
 
 @dataclass(frozen=True)
