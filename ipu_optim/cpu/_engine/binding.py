@@ -69,7 +69,7 @@ def bind(source: Source, terms: Terms) -> str:
     check = _Check(source.facts, terms, _data_warnings(source, by_data, replicas) if by_data else [])
     if drift and behaviour:
         check.rounded_apart = source.weights_at(drift.variables - (by_data or Drift(source.library, 1)).variables)
-    library = passes.with_replicas(library, replicas)
+    library = passes.with_replicas(passes.with_unchecked_indices(library), replicas)
 
     def call(arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         def run(everyone: Sequence[tf.Tensor]) -> list[tf.Tensor]:

@@ -1,14 +1,25 @@
 """The rewrites that turn a traced program into the one that runs, in their order.
 
 Each is a function from a `Library` to another, and changes none of the definitions that it is given. One that finds
-nothing to do returns its library as it is, so a program with no float16 and one replica runs as it was traced.
+nothing to do returns its library as it is, so a program with no float16, no indices and one replica runs as it was
+traced.
 """
 
 from __future__ import annotations
 
 import tensorflow as tf
 
-from ipu_optim.cpu._engine.passes import hoisting, lockstep, merging, op_kinds, rounding, traps, unfusing, widening
+from ipu_optim.cpu._engine.passes import (
+    hoisting,
+    lockstep,
+    merging,
+    op_kinds,
+    rounding,
+    traps,
+    unchecking,
+    unfusing,
+    widening,
+)
 from ipu_optim.cpu._engine.passes.library import Library
 from ipu_optim.cpu._engine.tally import Tally
 from ipu_optim.device.arithmetic import Behaviour
@@ -34,6 +45,11 @@ def with_ipu_arithmetic(library: Library, behaviour: Behaviour, replicas: int, t
     library = widening.run(library, collectives=True)
     library = rounding.as_on_an_ipu(library, behaviour, replicas, tally)
     return traps.run(library, behaviour)
+
+
+def with_unchecked_indices(library: Library) -> Library:
+    """This follows the arithmetic, which would otherwise round the values that only pass through its branches."""
+    return unchecking.run(library)
 
 
 def with_replicas(library: Library, replicas: int) -> Library:
