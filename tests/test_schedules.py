@@ -14,7 +14,7 @@ import ipu_optim
 from ipu_optim import ConfigError, schema, sgd
 from ipu_optim.factory import spec_of
 from ipu_optim.spec import rate
-from ipu_optim.spec.schedules import SCHEDULES, RunLength, Warmup, parse_schedule
+from ipu_optim.spec.schedules import HOST, SCHEDULES, RunLength, Warmup, parse_schedule
 from ipu_optim.spec.schedules.parsing import needs_total_steps
 from tests.harness import train
 
@@ -148,6 +148,13 @@ def test_a_cooldown_counts_back_from_the_end(ramp, cooldown):
     function = sgd(config, warmup=ramp, total_steps=100, num_examples=100, batch_size=10)
     assert_rates(function, lambda s: np.interp(s, [0, 20, 70, 100], [0 if ramp else 2, 2, 2, 0]), [*STEPS, 70, 71])
     assert ipu_optim.from_config(function.to_config()) == function
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_host_takes_many_steps_at_once(name):
+    schedule = parse_schedule(CASES[name][0], RunLength(None, None, None), None)
+    one_by_one = [schedule.rate(HOST, np.float64(step)) for step in STEPS]
+    np.testing.assert_allclose(schedule.rate(HOST, np.float64(STEPS)), one_by_one)
 
 
 def test_an_interval_holds_the_rate():

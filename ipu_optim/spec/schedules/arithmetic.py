@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 Number = Any
-"""A float32 tensor on the device; a float64 on the host."""
+"""A float32 tensor on the device; a float64, or an array of them, on the host."""
 
 
 class Arithmetic(NamedTuple):
@@ -81,7 +81,8 @@ HOST = Arithmetic(
     np.floor,
     np.abs,
     np.sin,
-    bisect.bisect_left,
-    lambda values, index: np.float64(values[int(index)]),
+    # For one step, turning a long list into an array would take far longer than looking it up.
+    lambda points, x: np.searchsorted(points, x) if np.ndim(x) else bisect.bisect_left(points, x),
+    lambda values, index: np.float64(np.take(values, np.int64(index)) if np.ndim(index) else values[int(index)]),
     float(np.finfo(np.float64).eps),
 )
