@@ -10,6 +10,7 @@ import tensorflow as tf
 from ipu_optim import _compat
 from ipu_optim.cpu._engine import accumulation, arguments, arithmetic, functions, products, sparse, stages
 from ipu_optim.cpu._engine.dataflow import Dataflow
+from ipu_optim.cpu._engine.optimizer_output import capturing
 from ipu_optim.cpu.gradient_accumulation import GradientAccumulationReductionMethod
 
 
@@ -31,6 +32,8 @@ class Plan:
     accumulate_outfeed: bool
     outfeed_dtype: Any
     keeps_only_last_output: bool
+    accumulates_captured: bool = True
+    """Whether captured gradients are accumulated like those of weights. If not, the update gets the last ones."""
 
 
 class MicroBatch:
@@ -106,21 +109,23 @@ class MicroBatch:
             raise TypeError(f"optimizer_function returned a {type(result).__name__}, not an OptimizerFunctionOutput.")
         outfed = self._outfeed(result.loss if plan.outfeed_loss else _unmasked(outputs, plan.outfeed_mask))
         pairs = _differentiate(result)
+        context = capturing(result)
+        captured = context and context.captured_gradients
         if arithmetic.is_the_ipus():
             stages.note_places(traced)
         flow = Dataflow(traced)
         flow.check_variables()
         flow.check_gradients(pairs)
-        specs = [
-            tf.TensorSpec(v.shape, accumulation.dtype_for(v, plan.accumulator_dtype)) for g, v in pairs if g is not None
-        ]
-        self._update = self._trace_update(result, pairs, specs)
+        summed = [(g, v) for g, v in pairs if g is not None]
+        summed += [(g, g) for g in tf.nest.flatten(captured or []) if plan.accumulates_captured]
+        specs = [tf.TensorSpec(like.shape, accumulation.dtype_for(like, plan.accumulator_dtype)) for _, like in summed]
+        self._update = self._trace_update(result, pairs, captured, specs)
         flow.check_loss(result.loss)
         self._update_name = _compat.define(self._update)
         carried = [tensor for tensor in _compat.captured(self._update) if self._is_carried(tensor)]
         flow.check_update_inputs(carried, result.loss)
         self.carried_specs = [functions.spec_of(tensor) for tensor in carried]
-        return [*self._to_accumulate([g for g, _ in pairs if g is not None], specs), *outfed, *carried]
+        return [*self._to_accumulate([g for g, _ in summed], specs), *outfed, *carried]
 
     def _to_accumulate(self, gradients: Sequence[Any], specs: Sequence[tf.TensorSpec]) -> list[tf.Tensor]:
         """Return the gradients that are added up one by one, and then the factors of the others."""
@@ -151,18 +156,26 @@ class MicroBatch:
         self.outfeed_specs = [tf.TensorSpec(x.shape, accumulation.dtype_for(x, dtype)) for x in flat]
         return flat
 
-    def _trace_update(self, result: Any, pairs: Sequence[tuple[Any, Any]], specs: Sequence[tf.TensorSpec]) -> tf.Graph:
+    def _trace_update(
+        self, result: Any, pairs: Sequence[tuple[Any, Any]], captured: Any, specs: Sequence[tf.TensorSpec]
+    ) -> tf.Graph:
         plan = self._plan
         accumulation.check_signature(result.opt)
 
         def update(count: tf.Tensor, *totals: tf.Tensor) -> tf.Tensor:
             remaining = iter(totals)
             accumulated = [(None if g is None else next(remaining), v) for g, v in pairs]
+            tagged = captured
+            if plan.accumulates_captured:
+                tagged = tf.nest.pack_sequence_as(captured, list(remaining)) if captured else None
             with accumulation.weight_update(count if tf.is_tensor(plan.count) else plan.count, plan.method):
                 args, kwargs = result.apply_gradients_args, result.apply_gradients_kwargs
                 if getattr(result.opt, "supports_captured_grads", False):
-                    kwargs = {**kwargs, "captured_grads": None}
-                return functions.after([result.opt.apply_gradients(accumulated, *args, **kwargs)])
+                    kwargs = {**kwargs, "captured_grads": tagged}
+                done = [result.opt.apply_gradients(accumulated, *args, **kwargs)]
+                if tagged and result.captured_gradient_outfeed:
+                    done.append(result.captured_gradient_outfeed.enqueue(tagged))
+                return functions.after(done)
 
         return _compat.trace("ipu_weight_update", update, [tf.TensorSpec([], tf.int32), *specs])
 

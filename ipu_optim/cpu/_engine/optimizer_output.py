@@ -7,6 +7,8 @@ from typing import Any
 import tensorflow as tf
 
 from ipu_optim import _compat
+from ipu_optim.cpu.eager.backprop import GradientCaptureContext
+from ipu_optim.cpu.ipu_outfeed_queue import IPUOutfeedQueue
 
 _TYPES: dict[str, Any] = {
     "loss": tf.Tensor,
@@ -16,13 +18,17 @@ _TYPES: dict[str, Any] = {
     "apply_gradients_kwargs": dict,
     "variables": (list, tuple),
     "tape": (tf.GradientTape, type(None)),
+    "gradient_capture_context": (GradientCaptureContext, type(None)),
+    "captured_gradient_outfeed": (IPUOutfeedQueue, type(None)),
 }
 
 
 class OptimizerFunctionOutput:
     """An optimizer and the loss that it minimizes, with any arguments for its methods.
 
-    An `OptimizerV2` also needs `variables`, or a `tape` that has watched them.
+    An `OptimizerV2` also needs `variables`, or a `tape` that has watched them. Gradients that the tape or
+    `gradient_capture_context` captured go to `captured_gradient_outfeed`, and to an optimizer that
+    `supports_captured_grads`.
     """
 
     def __init__(
@@ -68,6 +74,14 @@ class OptimizerFunctionOutput:
                 raise ValueError(f"{name} is for an OptimizerV2. Use compute_gradients_kwargs={{'var_list': ...}}.")
             if getattr(self, "tape" if name == "variables" else "variables", None):
                 raise ValueError("Both variables and tape are given. Keep one of them.")
-        if name in ("gradient_capture_context", "captured_gradient_outfeed") and value is not None:
-            raise NotImplementedError(f"The CPU fallback does not capture activation gradients. Remove {name}.")
+        rival = {"tape": "gradient_capture_context", "gradient_capture_context": "tape"}.get(name)
+        if rival and value and getattr(self, rival, None):
+            raise ValueError("Both tape and gradient_capture_context are given. Pass one GradientCaptureTape.")
+        if name == "captured_gradient_outfeed" and value and not capturing(self):
+            raise ValueError(f"Nothing captures gradients for {name}. Pass a gradient_capture_context as well.")
         super().__setattr__(name, value)
+
+
+def capturing(output: Any) -> GradientCaptureContext | None:
+    """Return whatever collects the captured gradients of this output."""
+    return output.tape if isinstance(output.tape, GradientCaptureContext) else output.gradient_capture_context

@@ -128,6 +128,7 @@ def pipeline(
             accumulate_outfeed,
             accumulate_outfeed_dtype,
             outfeed_queue is not None and outfeed_queue._outfeed_mode is IPUOutfeedMode.LAST,
+            accumulates_captured=gradient_accumulation_for_captured_grads,
         )
         _declare_recomputation(recomputation_mode, schedule)
         values = [] if inputs is None else [tf.convert_to_tensor(value) for value in arguments.as_list(inputs)]
