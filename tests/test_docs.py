@@ -2,7 +2,8 @@
 
 A page's Python blocks form one script, and its bash blocks run after that, in a folder with a copy of `examples`.
 A comment before a block changes that: `<!-- file: NAME -->` writes it to a file, `<!-- not run: REASON -->` leaves
-it out, and `<!-- network -->` runs it where loopback is the only interface.
+it out, and `<!-- network -->` runs it where loopback is the only interface. `<!-- needs: estimators -->` skips the
+page where TensorFlow has none.
 """
 
 import inspect
@@ -14,6 +15,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import tensorflow as tf
 
 import ipu_optim
 from tests.shared import ROOT, python
@@ -44,6 +46,8 @@ def has_examples(page):
 
 @pytest.mark.parametrize("page", list(filter(has_examples, PAGES)), ids=lambda page: page.stem)
 def test_examples_run(page, tmp_path, request):
+    if "<!-- needs: estimators -->" in page.read_text(encoding="utf-8") and not hasattr(tf.compat.v1, "estimator"):
+        pytest.skip("this TensorFlow has no estimators")
     if (ROOT / "examples").exists():
         shutil.copytree(ROOT / "examples", tmp_path / "examples")
     commands = prepare(page, tmp_path)

@@ -62,6 +62,10 @@ KERAS_2 = {
         keras.optimizers, "legacy", keras.optimizers
     ).SGD(),
 }
+ESTIMATORS = {
+    "_assert_members_are_not_overridden _convert_train_steps_to_hooks _convert_eval_steps_to_hooks "
+    "_create_global_step": lambda: v1.estimator.Estimator
+}
 OWNERS = {
     "_get_function _names_in_use _variable_creator_stack _distribution_strategy_stack": tf.Graph,
     "_attr_scope _attr_scope_map": tf.Graph,
@@ -86,6 +90,7 @@ OWNERS = {
     "_UnreadVariable": lambda: importlib.import_module("tensorflow.python.ops.resource_variable_ops"),
     "_VARSTORE_KEY": lambda: importlib.import_module("tensorflow.python.ops.variable_scope"),
     **(KERAS_3 if IS_KERAS_3 else KERAS_2),
+    **(ESTIMATORS if hasattr(v1, "estimator") else {}),
 }
 """Private names, and something that must have them. What they do is covered by the tests of each feature."""
 

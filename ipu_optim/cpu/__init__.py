@@ -13,6 +13,7 @@ from ipu_optim.cpu import (
     ipu_outfeed_queue,
     ipu_pipeline_estimator,
     ipu_run_config,
+    ipu_session_run_hooks,
     ipu_strategy,
     loops,
     ops,

@@ -27,7 +27,7 @@ def _lacks(path: str) -> str:
     return f"ipu_optim's CPU fallback has no ipu{path}. Check the spelling; otherwise that needs Graphcore's SDK."
 
 
-def _missing_attribute(module: ModuleType, name: str) -> Any:
+def missing_attribute(module: ModuleType, name: str) -> Any:
     raise AttributeError(_lacks(f"{module.__name__[len(_PACKAGE) :]}.{name}"))
 
 
@@ -44,7 +44,7 @@ class _Finder:
 
 def explain_missing_names() -> None:
     for _, module in _spellings(sys.modules[_PACKAGE]):
-        vars(module)["__getattr__"] = functools.partial(_missing_attribute, module)
+        vars(module).setdefault("__getattr__", functools.partial(missing_attribute, module))
         vars(module).setdefault("__path__", [])  # `from module import name` only asks the finders of a package.
     sys.meta_path.append(_Finder(_PACKAGE))
 

@@ -14,6 +14,7 @@ import tensorflow as tf
 SUM, INDEX, COUNT, FACTS = "sum", "replica_index", "replica_count", "facts"
 ASSUMED_EQUAL, SAME_SEED = "assumed_equal", "ipu_optim.same_seed"
 OUTFEED, INDEX_NAME = "ipu_optim.outfeed", f"ipu_optim.{INDEX}"
+WEIGHT_UPDATE = "ipu_optim.weight_update"
 
 _NAME = re.compile(r"(?:.*/)?ipu_optim\.([a-z_]*[a-z])(?:\.(\d+))?(?:_\d+)?")
 
@@ -25,6 +26,11 @@ def kind(node: Any) -> str | None:
 
 def is_outfeed(node: Any) -> bool:
     return bool(node.op == "QueueEnqueueV2" and OUTFEED in node.name)
+
+
+def is_weight_update(node: Any) -> bool:
+    """Whether this is the branch in which an accumulating optimizer applies its gradients."""
+    return bool(node.op == "If" and WEIGHT_UPDATE in node.name)
 
 
 def group_size(node: Any) -> int:

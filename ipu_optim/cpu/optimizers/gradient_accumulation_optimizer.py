@@ -56,7 +56,10 @@ class GradientAccumulationOptimizerV2(IpuOptimizer):
                 applied = self._opt.apply_gradients(accumulated, global_step, name)
             return functions.after([applied, *store([tf.zeros(spec.shape, spec.dtype) for spec in specs])])
 
-        return tf.group(tf.cond(index + 1 >= self._count, update, lambda: functions.after(store([*totals, index + 1]))))
+        def wait() -> tf.Tensor:
+            return functions.after(store([*totals, index + 1]))
+
+        return tf.group(tf.cond(index + 1 >= self._count, update, wait, name=markers.WEIGHT_UPDATE))
 
     def _graph_around_the_loop(self) -> tf.Graph:
         """Return the graph that holds the innermost loop, and refuse a loop that the device would."""
