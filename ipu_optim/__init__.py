@@ -17,7 +17,10 @@ from ipu_optim.errors import BackendError, ConfigError, ConfigWarning, IpuWarnin
 
 __version__ = "0.1.0"
 
-_FACTORIES = ("adagrad", "adam", "adaml", "adamw", "lamb", "lars", "nadam", "rmsprop", "sgd", "sgdm")
+_FACTORIES = (
+    *("adafactor", "adagrad", "adam", "adaml", "adamw", "lamb", "lars", "lion", "muon", "nadam", "rmsprop"),
+    *("schedule_free_adamw", "sgd", "sgdm"),
+)
 _LAZY = {
     "OptimizerFunction": "factory",
     "Slot": "spec.slots",

@@ -95,11 +95,15 @@ class OptimizerFunction(StateOwner):
 
     @contextlib.contextmanager
     def averaged_weights(self, session: tf.compat.v1.Session | None = None) -> Iterator[None]:
-        """Give the weights their moving average's values inside a `with` block, for evaluation or export."""
-        if not self._options.moving_average:
+        """Give the weights their averages inside a `with` block, for evaluation or export.
+
+        Those are the `moving_average`, or else the average that `schedule_free_adamw` keeps.
+        """
+        slot = moving_average.slot_for(self._spec)
+        if not slot:
             raise ValueError("There is no moving average of the weights: set the moving_average option.")
         session = session or tf.compat.v1.get_default_session()
-        with moving_average.swapped_in(self._state.averages(session and session.graph), session):
+        with moving_average.swapped_in(self._state.averages(session and session.graph, slot), session, slot):
             yield
 
     def get_slot_names(self) -> list[str]:

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 import ipu_optim
 from ipu_optim import ConfigError
+from ipu_optim.verification import checks
 from tests.harness import train
 
 v1 = tf.compat.v1
@@ -136,3 +137,53 @@ def test_other_packages_add_optimizers(tmp_path, monkeypatch, scratch_registry):
     assert train(ipu_optim.get("doubling")(1, loss_scale=8), [[3]], "graph").w == -6
     with pytest.raises(ConfigError, match="gone:x, does not load"):
         ipu_optim.get("broken")
+
+
+def descent(learning_rate):
+    return v1.train.GradientDescentOptimizer(learning_rate)
+
+
+@pytest.mark.parametrize("name", ["adafactor", "lion", "muon", "schedule_free_adamw"])
+def test_a_users_registration_wins_over_a_later_built_in(name, scratch_registry):
+    built_in = ipu_optim.get(name)
+    theirs = ipu_optim.register(name.upper())(descent)
+    assert ipu_optim.get(name) is getattr(ipu_optim, name) is theirs is not built_in
+    function = ipu_optim.from_config({"optimizer": name, "learning_rate": 1})
+    assert train(function, [[3]], "graph").w == -3
+    assert ipu_optim.available().count(name) == 1
+    with pytest.raises(ValueError, match="no moving average"), function.averaged_weights():
+        pass
+    with pytest.raises(ValueError, match="already registered"):
+        ipu_optim.register(name)(lambda rate: None)
+    (check,) = (check for check in checks.all_checks() if check.name == name)
+    data = checks.data_for(check)
+    right = checks.expected_weights(check._replace(optimizer="sgd"), data)
+    np.testing.assert_allclose(checks.expected_weights(check, data)[0], right[0], atol=1e-6)
+
+
+def test_a_checkpoint_of_a_users_lion_goes_on_with_either(scratch_registry, tmp_path):
+    def lion(learning_rate, weight_decay, exclude_from_weight_decay, beta1: float = 0.9, beta2: float = 0.99):
+        def update(w, m):
+            step = tf.sign(beta1 * m + (1 - beta1) * w.gradient)
+            return w.value - learning_rate * step, beta2 * m + (1 - beta2) * w.gradient
+
+        return ipu_optim.UpdateRule("Lion", update, slots={"m": 0.0})
+
+    factories = ipu_optim.lion, ipu_optim.register("lion")(lion)
+    first, weight = factories[1](1), tf.Variable(0.0)
+    first.optimizer().minimize(lambda: 100 * weight)
+    path = tf.train.Checkpoint(optimizer=first, w=weight).write(str(tmp_path / "state"))
+    for function in (factory(1) for factory in factories):
+        tf.train.Checkpoint(optimizer=function, w=weight).read(path)
+        function.optimizer().minimize(lambda: -weight)
+        assert weight.numpy() == -2
+
+
+def test_an_entry_point_wins_over_a_later_built_in(tmp_path, monkeypatch, scratch_registry):
+    metadata = tmp_path / "theirs-1.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Name: theirs\nVersion: 1\n")
+    points = f"[ipu_optim.optimizers]\nlion = {__name__}:descent\nadam = {__name__}:descent\n"
+    (metadata / "entry_points.txt").write_text(points)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert (ipu_optim.lion.__name__, ipu_optim.adam.__name__) == ("descent", "adam")

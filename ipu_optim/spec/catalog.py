@@ -10,32 +10,41 @@ from ipu_optim.errors import ConfigError
 from ipu_optim.spec.algorithm import Algorithm, Builder
 
 _ENTRY_POINTS = "ipu_optim.optimizers"
+_RESERVED = ("adagrad", "adam", "adaml", "adamw", "lamb", "lars", "nadam", "rmsprop", "sgd", "sgdm")
+"""The first release's names. Any other was free for users to take, so a later built-in gives way to theirs."""
 _algorithms: dict[str, Algorithm] = {}
+_giving_way: dict[str, Algorithm] = {}
 
 
 def add(name: str, builder: Builder) -> Algorithm:
-    taken = _algorithms.get(name.lower())
+    table = _giving_way if is_built_in(builder) and name not in _RESERVED else _algorithms
+    taken = table.get(name.lower())
     if taken and _origin(taken.builder) != _origin(builder):  # The same definition may run again, as in a notebook.
         raise ValueError(f"{name!r} is already registered, by {taken.builder.__module__}. Choose another name.")
-    algorithm = _algorithms[name.lower()] = Algorithm.of(name.lower(), builder)
+    algorithm = table[name.lower()] = Algorithm.of(name.lower(), builder)
     return algorithm
+
+
+def is_built_in(builder: Builder) -> bool:
+    return str(builder.__module__).startswith("ipu_optim.optimizers.")
 
 
 def find(name: str) -> Algorithm:
     key = str(name).lower()
     if key not in _algorithms and key in _plugins():
         _load(key, _plugins()[key])
-    if key not in _algorithms:
+    found = _algorithms.get(key) or _giving_way.get(key)
+    if found is None:
         schema.refuse("optimizer", name, schema.choose(name, names()))
-    return _algorithms[key]
+    return found
 
 
 def names() -> list[str]:
-    return sorted({*_algorithms, *_plugins()})
+    return sorted({*_algorithms, *_giving_way, *_plugins()})
 
 
 def loaded() -> list[Algorithm]:
-    """Return the algorithms that can be had without importing anything."""
+    """Return the algorithms that are imported already, but for those that the first release did not have."""
     return [_algorithms[name] for name in sorted(_algorithms)]
 
 

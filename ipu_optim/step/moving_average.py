@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Iterable, Iterator, Sequence
+from typing import Any, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.spec.algorithm import Algorithm, Builder
+from ipu_optim.spec.algorithm import Builder
+from ipu_optim.spec.specification import Spec
 
 SLOT = "average"
 UNSET = 2.0**127
@@ -26,11 +27,11 @@ def averaging(builder: Builder) -> Builder:
     return builder
 
 
-def slot_for(moving_average: object, algorithms: Iterable[Algorithm]) -> str | None:
+def slot_for(spec: Spec) -> str | None:
     """Name the slot that gives the weights to evaluate, if there is one. The `moving_average` option wins."""
-    if moving_average:
+    if spec.options.moving_average:
         return SLOT
-    return OFFSET if any(algorithm.builder in _averaging for algorithm in algorithms) else None
+    return OFFSET if spec.algorithm.builder in _averaging else None
 
 
 def current(average: tf.Variable, weight: tf.Variable) -> tf.Tensor:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from ipu_optim import _compat, targets
 from ipu_optim.errors import ConfigWarning
 from ipu_optim.spec.specification import Spec
-from ipu_optim.step import moving_average, restoring, variables, windows
+from ipu_optim.step import restoring, variables, windows
 from ipu_optim.step.step import Step
 from ipu_optim.step.store import PER_WEIGHT, Store
 
@@ -99,11 +99,12 @@ class OptimizerState:
     def metrics(self) -> dict[str, tf.Variable]:
         return dict(self._step_in_use().counters.metrics)
 
-    def averages(self, graph: tf.Graph | None) -> list[tuple[tf.Variable, tf.Variable]]:
-        """Return each weight with its moving average, in this graph if the optimizer is used there."""
+    def averages(self, graph: tf.Graph | None, slot: str) -> list[tuple[tf.Variable, tf.Variable]]:
+        """Return each weight that has this slot with it, in this graph if the optimizer is used there."""
         self._complete()
         step = self._steps[graph] if graph and graph in self._steps else self._step_in_use()
-        return [(weight, self._store.slots_of(weight)[moving_average.SLOT]) for weight in step.update.weights]
+        slots = [(weight, self._store.slots_of(weight)) for weight in step.update.weights]
+        return [(weight, each[slot]) for weight, each in slots if slot in each]
 
     def _step_in_use(self) -> Step:
         """Return the current graph's step, or, when asked from outside the graph that was built, that one's."""

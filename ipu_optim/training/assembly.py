@@ -19,6 +19,7 @@ from ipu_optim.errors import ConfigWarning
 from ipu_optim.factory import spec_of
 from ipu_optim.replicas.workers import Workers
 from ipu_optim.schema import Count, convert, refuse
+from ipu_optim.step import moving_average
 from ipu_optim.step.state import state_of
 from ipu_optim.training import program, settings, task
 from ipu_optim.training.data import Data, Share
@@ -128,7 +129,7 @@ class Assembly:
             paced = {key: value for key, value in native.items() if key not in ("warmup", "warmup_steps", "first_step")}
             paced["learning_rate"] = clock.paced(options)
             self.function = loading.build(translation._replace(options=paced)).function
-        self.skips, self.averages = options.skips, bool(options.moving_average)
+        self.skips, self.averages = options.skips, bool(moving_average.slot_for(spec_of(self.function)))
         if self.options.allow_nonfinite_loss and not self.skips:
             refuse("trainer.allow_nonfinite_loss", True, "such a step would ruin the weights. Set skip_nonfinite too.")
 

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 import ipu_optim
+from ipu_optim.spec import catalog
 from ipu_optim.verification import reference
 
 UPDATES, MICRO_BATCHES = 6, 4
@@ -65,7 +66,12 @@ class Data(NamedTuple):
 def all_checks() -> list[Check]:
     """Return a check for each optimizer, with a loss scale, accumulation and a schedule, and one for each feature."""
     decay = {"weight_decay": 0.1}
-    own = {"adamw": decay, "lamb": decay, "lars": {**decay, "trust_coefficient": 0.1}}
+    own = {
+        **dict.fromkeys(["adamw", "lamb", "lion", "muon", "schedule_free_adamw"], decay),
+        "adafactor": {**decay, "min_dim_size_to_factor": min(SHAPES[0])},
+        "lars": {**decay, "trust_coefficient": 0.1},
+    }
+    own = {name: options for name, options in own.items() if _has_formula(name)}
     clip, skip = {"clip_norm": 1.0}, {"skip_nonfinite": True}
     weighted = {"outputs": ("loss", "weight")}
     sharding = {"replicated_optimizer_state_sharding": True}
@@ -115,12 +121,21 @@ def expected_weights(check: Check, data: Data) -> list[np.ndarray]:
         factor, limit = min(1, check.options.get("clip_norm", np.inf) / size), check.options.get("clip_value", np.inf)
         updates.append([np.clip(mean * factor, -limit, limit) for mean in means])
     rates = _RATE * _DECAY ** np.arange(len(updates))
-    if check.optimizer not in reference.FORMULAS:
+    if not _has_formula(check.optimizer):
         return _trained_on_host(check, data.initial, updates)
     return [
         reference.trained(check.optimizer, weight, zip(rates, gradients), **check.own_options)
         for weight, gradients in zip(data.initial, zip(*updates))
     ]
+
+
+def _has_formula(name: str) -> bool:
+    """Another package may have taken a built-in's name for a different algorithm."""
+    ipu_optim.available()  # This registers the built-ins.
+    try:
+        return name in reference.FORMULAS and catalog.is_built_in(catalog.find(name).builder)
+    except ipu_optim.ConfigError:  # Its entry point does not load, which its own check reports.
+        return False
 
 
 def _trained_on_host(check: Check, initial: Sequence[np.ndarray], updates: Sequence[Any]) -> list[np.ndarray]:

@@ -86,9 +86,58 @@ def _lars(w: np.ndarray, weight_decay: float = 0.0, trust_coefficient: float = 0
         w = w - velocity
 
 
+def _lion(w: np.ndarray, weight_decay: float = 0.0) -> Trajectory:
+    m = np.zeros_like(w)
+    while True:
+        rate, g = yield w
+        w, m = w - rate * (np.sign(0.9 * m + 0.1 * g) + weight_decay * w), 0.99 * m + 0.01 * g
+
+
+def _adafactor(w: np.ndarray, weight_decay: float = 0.0, min_dim_size_to_factor: int = 128) -> Trajectory:
+    """Of the weights that can be factored, this knows only matrices."""
+    v = np.zeros_like(w)
+    for t in itertools.count(1):
+        rate, g = yield w
+        v = v + t**-0.8 * (g**2 + 1e-30 - v)
+        factored = w.ndim == 2 and min(w.shape) >= min_dim_size_to_factor
+        u = g / np.sqrt(np.outer(v.sum(1), v.sum(0)) / v.sum() if factored else v)
+        size, length = np.sqrt(np.mean(w**2)), np.sqrt(np.mean(u**2))
+        w = w - rate * (max(size, 1e-3) * u / max(length, 1) + weight_decay * w)
+
+
+def _muon(w: np.ndarray, weight_decay: float = 0.0) -> Trajectory:
+    def for_others(w: np.ndarray, g: np.ndarray, m: np.ndarray, v: np.ndarray, a: float, b: float) -> np.ndarray:
+        return m / a / (np.sqrt(v / b) + 1e-8) + weight_decay * w
+
+    if w.ndim != 2:
+        yield from _with_moments(w, for_others)
+    velocity = np.zeros_like(w)
+    while True:
+        rate, g = yield w
+        velocity = 0.95 * velocity + g
+        left, values, right = np.linalg.svd(g + 0.95 * velocity, full_matrices=False)
+        values = values / max(float(norm(values)), 1e-7 / 0.05)
+        for _ in range(5):
+            values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+        w = w - rate * (np.sqrt(max(1, w.shape[1] / w.shape[0])) * (left * values) @ right + weight_decay * w)
+
+
+def _schedule_free_adamw(w: np.ndarray, weight_decay: float = 0.0) -> Trajectory:
+    x, z, v, largest, total = w, w, np.zeros_like(w), 0.0, 0.0
+    for t in itertools.count(1):
+        rate, g = yield w
+        v, largest = 0.999 * v + 0.001 * g**2, max(largest, rate)
+        z, total = z - rate * (g / (np.sqrt(v / (1 - 0.999**t)) + 1e-8) + weight_decay * w), total + largest**2
+        x = x + (z - x) * (largest**2 / total if total else 0)
+        w = 0.9 * x + 0.1 * z
+
+
 FORMULAS: dict[str, Callable[..., Trajectory]] = {
     formula.__name__[1:]: formula
-    for formula in (_adagrad, _adam, _adaml, _adamw, _lamb, _lars, _nadam, _rmsprop, _sgd, _sgdm)
+    for formula in (
+        *(_adafactor, _adagrad, _adam, _adaml, _adamw, _lamb, _lars, _lion, _muon, _nadam, _rmsprop),
+        *(_schedule_free_adamw, _sgd, _sgdm),
+    )
 }
 
 

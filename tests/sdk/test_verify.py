@@ -1,5 +1,7 @@
 """`ipu-optim verify`: its formulas are right, it passes on both backends, and it can fail."""
 
+import json
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -9,7 +11,7 @@ import ipu_optim
 from ipu_optim.cli import main
 from ipu_optim.replicas.device import DeviceReplicas
 from ipu_optim.verification import checks, reference, running
-from tests.shared import needs_shared
+from tests.shared import ROOT, needs_shared
 from tests.shared import reference as shared_reference
 
 NAMES = [check.name for check in checks.all_checks()]
@@ -25,6 +27,12 @@ RECORDED = {
     "lamb": ("garden_lamb", {"weight_decay": 0.01}),
     "lars": ("garden_lars", {"weight_decay": 0.01}),
 }
+PEERS = {
+    "adafactor": ("torch.optim.Adafactor", {"min_dim_size_to_factor": 1}),
+    "lion": ("optax.lion", {}),
+    "muon": ("torch.optim.Muon, no bfloat16", {}),
+    "schedule_free_adamw": ("schedulefree.AdamWScheduleFree", {}),
+}
 
 
 def verify(*arguments):
@@ -32,7 +40,7 @@ def verify(*arguments):
 
 
 @needs_shared
-@pytest.mark.parametrize("name", reference.FORMULAS)
+@pytest.mark.parametrize("name", sorted(set(reference.FORMULAS) - set(PEERS)))
 def test_a_formula_follows_the_real_implementation(name):
     data, key = shared_reference("updates.json"), "dense/kernel"
     (case,) = (case for case in data["cases"] if case["name"] == RECORDED[name][0])
@@ -40,6 +48,14 @@ def test_a_formula_follows_the_real_implementation(name):
     for count, recorded in enumerate(case["weights"], 1):
         ours = reference.trained(name, data["initial_weights"][key], updates[:count], **RECORDED[name][1])
         np.testing.assert_allclose(ours, recorded[key], rtol=0, atol=5e-6)
+
+
+@pytest.mark.parametrize("name", PEERS)
+def test_a_formula_follows_optax_or_pytorch(name):
+    data, (case, options) = json.loads((ROOT / "tests/data/trajectories.json").read_text()), PEERS[name]
+    updates = list(zip(data["rates"], data["gradients"]["tall"]))[: data["after_updates"][1]]
+    ours = reference.trained(name, data["initial"]["tall"], updates, weight_decay=0.1, **options)
+    np.testing.assert_allclose(ours.ravel(), data["cases"][case][1][: ours.size], rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", NAMES)

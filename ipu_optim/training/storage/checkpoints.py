@@ -44,7 +44,7 @@ class Record(NamedTuple):
     clock: Mapping[str, int] | None = None
     """The fields of an `epochs.Clock`."""
     averaged: bool = False
-    """Whether validations saw the moving average of the weights."""
+    """Whether validations saw an average of the weights."""
 
 
 class Checkpoint(NamedTuple):
