@@ -12,13 +12,24 @@ from ipu_optim.cli._errors import user_errors
 
 @click.command()
 @click.argument("run_dir", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option("--best", is_flag=True, help="Print the weights that had the best validation score.")
-@click.option("--raw", is_flag=True, help="With --best, print the trained weights and not their moving average.")
-@click.option("--all", "everything", is_flag=True, help="Print everything as it is stored, with the optimizer's state.")
-def export(run_dir: Path, best: bool, raw: bool, everything: bool) -> None:
-    """Print the newest weights of a run as text, with every digit that it takes to read them back exactly."""
+@click.option(
+    "--output",
+    "-o",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write a .safetensors or .npz file, and print nothing.",
+)
+@click.option("--best", is_flag=True, help="Take the weights that had the best validation score.")
+@click.option("--raw", is_flag=True, help="Take the trained weights, and never their average.")
+@click.option("--all", "everything", is_flag=True, help="Take everything as it is stored, with the optimizer's state.")
+def export(run_dir: Path, output: Path | None, best: bool, raw: bool, everything: bool) -> None:
+    """Write the newest weights of a run to a file, or print them with every digit that it takes to read them back."""
+    if output and output.suffix.lower() not in (".safetensors", ".npz"):
+        problem = f"{output.name!r} must end in .safetensors or .npz. For text, redirect what is printed without it."
+        raise click.BadParameter(problem, param_hint="--output")
+    from ipu_optim.step.moving_average import OFFSET
+    from ipu_optim.training.storage import exporting
     from ipu_optim.training.storage.checkpoints import Checkpoints
-    from ipu_optim.training.storage.state import WEIGHTS, scored_weights
+    from ipu_optim.training.storage.state import scored_slot, weights_in
 
     with user_errors():
         checkpoints = Checkpoints(run_dir)
@@ -26,12 +37,17 @@ def export(run_dir: Path, best: bool, raw: bool, everything: bool) -> None:
     if checkpoint is None:
         missing = "checkpoint with a validation score" if best and checkpoints.paths() else "checkpoint"
         raise click.ClickException(f"{run_dir} has no {missing}. Give the --run-dir of a run that has saved one.")
+    slot = scored_slot(checkpoint)
+    averaged = not raw and (best or slot == OFFSET)  # A schedule-free optimizer's weights are only where it trains.
+    tensors = checkpoint.tensors if everything else weights_in(checkpoint, slot if averaged else None)
+    if output:
+        with user_errors():
+            exporting.write(output, tensors, checkpoint.record.step)
+        return
     click.echo(f"# step {checkpoint.record.step}")
-    tensors = scored_weights(checkpoint) if best and not (raw or everything) else checkpoint.tensors
-    for key, value in tensors.items():
-        if everything or key.startswith(WEIGHTS):
-            for line in _lines(key if everything else key[len(WEIGHTS) :], value):
-                click.echo(line)
+    for name, value in tensors.items():
+        for line in _lines(name, value):
+            click.echo(line)
 
 
 def _lines(name: str, value: Any) -> Iterator[str]:

@@ -91,16 +91,22 @@ def _is_finite(variable: tf.Variable) -> bool:
     return bool(np.isfinite(value.astype(np.float32) if variable.dtype == tf.bfloat16 else value).all())
 
 
-def scored_weights(checkpoint: Checkpoint) -> dict[str, np.ndarray]:
-    """Return the weights as a validation saw them: their moving average, where the run kept one."""
-    record, tensors = checkpoint.record, checkpoint.tensors
-    weights = {key: value for key, value in tensors.items() if key.startswith(WEIGHTS)}
+def scored_slot(checkpoint: Checkpoint) -> str | None:
+    """Name the slot from which validations took the weights' averages, if they did."""
+    record = checkpoint.record
     # The first release's records tell only by their config. A user's optimizer may have a slot of the same name.
-    if record.averaged or any(key.startswith("moving_average") and value for key, value in record.config.items()):
-        for key, value in weights.items():
-            average = tensors.get(f"{SLOTS}{key[len(WEIGHTS) :]}/{moving_average.SLOT}")
-            if average is not None:
-                weights[key] = moving_average.as_weight(average, value)
+    if not (record.averaged or any(key.startswith("moving_average") and value for key, value in record.config.items())):
+        return None
+    stored = {key.rpartition("/")[2] for key in checkpoint.tensors if key.startswith(SLOTS)}
+    return moving_average.SLOT if moving_average.SLOT in stored else moving_average.OFFSET
+
+
+def weights_in(checkpoint: Checkpoint, slot: str | None) -> dict[str, np.ndarray]:
+    """Return the weights by their names. One that has this slot is replaced by the average which that stands for."""
+    weights = {key[len(WEIGHTS) :]: value for key, value in checkpoint.tensors.items() if key.startswith(WEIGHTS)}
+    for name, value in weights.items():
+        if slot and f"{SLOTS}{name}/{slot}" in checkpoint.tensors:
+            weights[name] = moving_average.as_weight(checkpoint.tensors[f"{SLOTS}{name}/{slot}"], value, slot)
     return weights
 
 

@@ -1,0 +1,53 @@
+"""Writing a checkpoint's tensors in the formats that other programs read."""
+
+from __future__ import annotations
+
+import json
+import zipfile
+from pathlib import Path
+from typing import Mapping
+
+import numpy as np
+import safetensors.numpy
+
+from ipu_optim.training.errors import TrainingError
+from ipu_optim.training.storage.files import make_folder, partial_beside, sync
+
+Tensors = Mapping[str, np.ndarray]
+
+
+def write(path: Path, tensors: Tensors, step: int) -> None:
+    """Write `.npz` or `.safetensors`, by the name's end. An earlier file stays until the new one is whole."""
+    target = path.resolve()
+    try:
+        make_folder(target.parent)
+        with partial_beside(target) as partial:
+            if path.suffix.lower() == ".npz":
+                _write_npz(partial, tensors)
+            else:
+                partial.write_bytes(_as_safetensors(tensors, step))
+            sync(partial)
+            partial.replace(target)
+    except OSError as error:
+        raise TrainingError(f"{path} could not be written: {error.strerror}. Choose another place.") from error
+
+
+def _write_npz(path: Path, tensors: Tensors) -> None:
+    """`np.savez` takes names as keywords, so it could not store a weight that is called `file`."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, value in tensors.items():
+            portable = {"bfloat16": "float32", "object": "S"}.get(value.dtype.name, value.dtype)
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, value.astype(portable, copy=False), allow_pickle=False)
+
+
+def _as_safetensors(tensors: Tensors, step: int) -> bytes:
+    """The format has no tensors of text, so those go into the metadata."""
+    texts = {name: value.tolist() for name, value in tensors.items() if value.dtype.kind in "SO"}
+    metadata = {"step": str(step)}
+    if texts:
+        metadata["strings"] = json.dumps(texts, default=lambda text: text.decode(errors="surrogateescape"))
+    try:
+        return safetensors.numpy.save({name: tensors[name] for name in tensors if name not in texts}, metadata)
+    except safetensors.SafetensorError as error:
+        raise TrainingError(f"safetensors cannot hold these weights ({error}). Write an .npz file.") from error
