@@ -77,8 +77,10 @@ def backend() -> str:
 
 
 def install() -> None:
-    """Make `tensorflow.python.ipu` importable, as the CPU fallback. With the SDK in use this does nothing."""
+    """Make `tensorflow.python.ipu` and `keras.ipu` importable, as the CPU fallback. With the SDK it does nothing."""
     if not choice().is_sdk:
         from ipu_optim.cpu import _alias
+        from ipu_optim.cpu.keras import _alias as keras_alias
 
         _alias.install(SDK)
+        keras_alias.install()

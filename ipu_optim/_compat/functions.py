@@ -86,6 +86,11 @@ def converted_like_caller(function: Callable[..., Any]) -> Callable[..., Any]:
     return autograph.tf_convert(function, ag_ctx.control_status_ctx(), convert_by_default=False)
 
 
+def autograph_enabled() -> ContextManager[Any]:
+    """Have AutoGraph convert what asks whether its caller was converted, such as the `call` of a Keras 2 layer."""
+    return ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+
+
 def define(graph: tf.Graph) -> str:
     """Add a traced graph to the library of the graph around it, and return the function's name."""
     return str(control_flow_util_v2.create_new_tf_function(graph))

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 from typing import Any, Mapping
 
 import tensorflow as tf
 
+from ipu_optim._compat.intercepting import intercept
 from ipu_optim._compat.stack import Callers
 
 keras = tf.keras
 IS_KERAS_3 = hasattr(keras, "ops")
+
+
+def inside(path: str) -> Any:
+    """Import one of the modules that this Keras is made of."""
+    return importlib.import_module(f"{keras.Model.__module__.rsplit('.', 2)[0]}.{path}")
 
 
 def self_scaling_base() -> Any:
@@ -84,22 +91,16 @@ def tell_optimizer_after(kind: type, *methods: str) -> None:
     Keras 2 itself tells an optimizer of the older family neither that `fit` has ended, nor that weights were saved.
     """
 
-    def wrapped(name: str, method: Any) -> Any:
-        @functools.wraps(method)
-        def call(model: Any, *args: Any, **kwargs: Any) -> Any:
-            result = method(model, *args, **kwargs)
-            if isinstance(getattr(model, "optimizer", None), kind):
-                model.optimizer._after_model_call(
-                    name, inspect.signature(method).bind(model, *args, **kwargs).arguments
-                )
-            return result
-
-        return call
+    def tell(name: str, signature: inspect.Signature, proceed: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        result = proceed(model, *args, **kwargs)
+        if isinstance(getattr(model, "optimizer", None), kind):
+            model.optimizer._after_model_call(name, signature.bind(model, *args, **kwargs).arguments)
+        return result
 
     in_graph_mode = [cls for cls in keras.Model.__subclasses__() if cls.__module__.endswith("training_v1")]
     for cls in [keras.Model, *in_graph_mode]:
         for name in set(methods).intersection(vars(cls)):
-            setattr(cls, name, wrapped(name, vars(cls)[name]))
+            intercept(cls, name, functools.partial(tell, name, inspect.signature(vars(cls)[name])))
 
 
 def saves_weights_alone(arguments: Mapping[str, Any]) -> bool:

@@ -12,21 +12,9 @@ from ipu_optim import _compat
 from ipu_optim.cpu._engine import arithmetic, functions, markers, program, system
 from ipu_optim.cpu.ops import cross_replica_ops
 
-_KERAS_EXTENSIONS = (
-    "get_pipeline_stage_assignment",
-    "print_pipeline_stage_assignment_summary",
-    "reset_pipeline_stage_assignment",
-    "set_asynchronous_callbacks",
-    "set_gradient_accumulation_options",
-    "set_infeed_queue_options",
-    "set_outfeed_queue_options",
-    "set_pipeline_stage_assignment",
-    "set_pipelining_options",
-    "set_replication_options",
-)
 _SHARED_BATCH = (
-    "A batch is read outside IPUStrategy.run, as model.fit does, so on the CPU fallback all replicas get the same "
-    "one, where an IPU gives each its own. Select one replica's IPUs, or read the data inside the function."
+    "A batch is read outside IPUStrategy.run, as stock Keras's fit does, so on the CPU fallback all replicas get "
+    "the same one, where an IPU gives each its own. Select one replica's IPUs, or read the data in the function."
 )
 
 
@@ -45,8 +33,9 @@ class IPUStrategyV1(tf.distribute.OneDeviceStrategy):
             raise ValueError(f"ipu_device is {ipu_device!r}: give one such as '/device:IPU:0'.")
         super().__init__(cpu_device)
         _compat.override_reduction(self, _reduce)
+        setattr(self, system.EXTENDS_KERAS, enable_keras_extensions)
         if enable_keras_extensions:
-            _explain_keras_extensions()
+            _extend_keras()
         self._programs: weakref.WeakKeyDictionary[Any, tuple[Any, Any]] = weakref.WeakKeyDictionary()
 
     def run(
@@ -119,25 +108,12 @@ def _is_fed_from_outside(fn: Any) -> bool:
     )
 
 
-class _KerasExtension:
-    """Stands for a method that Graphcore's Keras adds to a model."""
+def _extend_keras() -> None:
+    from ipu_optim.cpu.keras import _alias
+    from ipu_optim.cpu.keras._model import hooks  # It imports Keras.
 
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __get__(self, model: Any, owner: Any = None) -> Any:
-        if model is None:
-            return self
-        raise AttributeError(
-            f"ipu_optim's CPU fallback has no Model.{self._name}, which needs Graphcore's Keras. Here model.fit "
-            "runs with no pipeline: skip the call when ipu_optim.backend() is 'cpu', or use pipelining_ops.pipeline."
-        )
-
-
-def _explain_keras_extensions() -> None:
-    for name in _KERAS_EXTENSIONS:
-        if not hasattr(tf.keras.Model, name):
-            setattr(tf.keras.Model, name, _KerasExtension(name))
+    _alias.install()
+    hooks.install()
 
 
 def _reduce(reduce_op: tf.distribute.ReduceOp, value: Any) -> Any:

@@ -112,16 +112,7 @@ def fit():
 
 def test_a_keras_model_trains_with_no_pipeline():
     configure(1)
-    model = fit()
-    assert model.get_weights()[0].item() == 0.25
-    with refused(AttributeError, "has no Model.set_pipelining_options, which needs Graphcore's Keras"):
-        model.set_pipelining_options(gradient_accumulation_steps_per_replica=4)
-
-
-def test_a_keras_model_on_replicas_is_reported():
-    configure(2)
-    with pytest.warns(IpuWarning, match="all replicas get the same"):
-        fit()
+    assert fit().get_weights()[0].item() == 0.25
 
 
 def test_a_checkpoint_holds_only_the_users_variables_and_its_graph_can_be_imported(tmp_path):

@@ -16,6 +16,14 @@ from ipu_optim.cpu._engine import markers
 from ipu_optim.cpu._engine.stages import ALL_DEVICES, Stage
 from ipu_optim.errors import IpuWarning
 
+_MAY_BE_ASSIGNED = "_ipu_optim_may_be_assigned"
+
+
+def allow_assignments(variables: Iterable[tf.Variable]) -> None:
+    """Do not warn of assignments that the user cannot avoid, such as those to Keras's metrics."""
+    for variable in variables:
+        vars(variable)[_MAY_BE_ASSIGNED] = True
+
 
 class Dataflow:
     def __init__(self, stages: Sequence[Stage]) -> None:
@@ -41,7 +49,9 @@ class Dataflow:
         written = {
             self._variables[op.inputs[0].op].name
             for op in self._graph.get_operations()
-            if op.type.startswith(("Assign", "ResourceScatter")) and op.inputs[0].op in self._variables
+            if op.type.startswith(("Assign", "ResourceScatter"))
+            and op.inputs[0].op in self._variables
+            and _MAY_BE_ASSIGNED not in vars(self._variables[op.inputs[0].op])
         }
         names = sorted(name for name in written if "seed_generator" not in name)  # Keras 3's random state.
         if names:

@@ -39,6 +39,9 @@ LOOP_COUNT = "_ipu_optim_loop_count"
 STRATEGY_ORDINAL = "_device_ordinal"
 """The attribute in which an `IPUStrategy`, Graphcore's or ours, says which device is its own."""
 
+EXTENDS_KERAS = "_ipu_optim_extends_keras"
+"""The attribute in which ours says whether the Keras models that are made in its scope get Graphcore's methods."""
+
 state = _System()
 
 scoped_ordinal: contextvars.ContextVar[int | None] = contextvars.ContextVar("ipu_device", default=None)

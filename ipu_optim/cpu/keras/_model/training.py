@@ -1,0 +1,93 @@
+"""A Keras optimizer as Graphcore's Keras drives it: gradients for each micro-batch, then one call for each update."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, Sequence
+
+import tensorflow as tf
+
+from ipu_optim import _compat
+from ipu_optim._compat import keras_loops
+from ipu_optim._compat.keras import IS_KERAS_3
+from ipu_optim.cpu._engine import dataflow
+from ipu_optim.cpu.keras._model.extension import extension_of
+from ipu_optim.cpu.keras._model.settings import known_keywords
+from ipu_optim.cpu.optimizers import GradientAccumulationOptimizerV2
+from ipu_optim.errors import IpuWarning
+
+NO_LOSS = "{} has no loss. Give compile one, and give fit the targets that it needs."
+
+
+class Shim(tf.compat.v1.train.Optimizer):
+    """A model's optimizer as one of version 1, which pipelines and the accumulating wrapper take."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(use_locking=False, name="keras")
+        self._model = model
+
+    def compute_gradients(self, loss: tf.Tensor, var_list: Any = None, **_: Any) -> list[tuple[Any, tf.Variable]]:
+        self._weights = weights = list(self._model.trainable_weights)
+        if loss is None:
+            raise ValueError(NO_LOSS.format(self._model.name))
+        try:
+            gradients = _gradients(self._model.optimizer, loss, weights)
+        except ValueError:
+            used = [w for w, g in zip(weights, tf.gradients(loss, _plain(weights))) if g is not None]
+            if extension_of(self._model).has_options or len(used) in (0, len(weights)):
+                raise
+            unused = ", ".join(w.name for w in weights if not any(w is each for each in used))
+            message = f"The loss does not depend on {unused}, which Graphcore's Keras refuses. Freeze or remove them."
+            warnings.warn(message, IpuWarning, stacklevel=2)
+            self._weights, gradients = used, _gradients(self._model.optimizer, loss, used)
+        return list(zip(gradients, _plain(self._weights)))
+
+    @_compat.unannotated
+    def apply_gradients(self, grads_and_vars: Any, global_step: Any = None, name: str | None = None) -> Any:
+        if self._weights:
+            self._model.optimizer.apply_gradients([(g, w) for (g, _), w in zip(grads_and_vars, self._weights)])
+        return tf.no_op()  # A traced function runs each of its assignments, in their order.
+
+
+def _plain(weights: Sequence[Any]) -> list[tf.Variable]:
+    return [_compat.unwrap(weight) for weight in weights]
+
+
+def _gradients(optimizer: Any, loss: tf.Tensor, weights: list[Any]) -> list[Any]:
+    """Later optimizers have no `get_gradients`, so they get what stock Keras would give them."""
+    if not weights:
+        return []
+    if hasattr(optimizer, "get_grads"):  # Keras's wrapper for an optimizer of version 1.
+        return [gradient for gradient, _ in optimizer.get_grads(loss, weights)]
+    if hasattr(optimizer, "get_gradients"):
+        return list(optimizer.get_gradients(loss, weights))
+    if IS_KERAS_3:
+        return list(tf.gradients(optimizer.scale_loss(loss), _plain(weights)))
+    if hasattr(optimizer, "get_scaled_loss"):
+        return list(optimizer.get_unscaled_gradients(tf.gradients(optimizer.get_scaled_loss(loss), weights)))
+    return list(tf.gradients(loss, weights))
+
+
+def loss_and_logs(model: Any, x: Any, y: Any, predicted: Any, weight: Any, training: bool) -> tuple[Any, Any]:
+    loss, logs = keras_loops.loss_and_logs(model, x, y, predicted, weight, training)
+    dataflow.allow_assignments(keras_loops.metric_variables(model))
+    return loss, logs
+
+
+def train_step(model: Any, batch: Any, count: int) -> Any:
+    """Take one micro-batch of a model that has no stages, and update at every `count`th. Return the logs."""
+    if count == 1 and not any(hasattr(model.optimizer, name) for name in ("get_gradients", "get_grads")):
+        return model.train_step(batch)
+    optimizer, settings = Shim(model), extension_of(model).settings
+    if count > 1:
+        wrapper = GradientAccumulationOptimizerV2
+        keywords = known_keywords(
+            settings.gradient_accumulation_optimizer_kwargs, wrapper, "set_gradient_accumulation_options"
+        )
+        optimizer = wrapper(
+            optimizer, count, reduction_method=settings.gradient_accumulation_reduction_method, **keywords
+        )
+    x, y, weight = keras_loops.unpacked(batch)
+    loss, logs = loss_and_logs(model, x, y, keras_loops.forward(model, x, True), weight, True)
+    optimizer.apply_gradients(optimizer.compute_gradients(loss))
+    return logs
