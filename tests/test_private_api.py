@@ -54,9 +54,14 @@ def tracked():
     return parent
 
 
-KERAS_3 = {"_value _trainable _constraint": lambda: keras.Variable(0.0)}
+KERAS_3 = {
+    "_value _trainable _constraint": lambda: keras.Variable(0.0),
+    "_clip_gradients _apply_weight_decay _learning_rate _get_variable_index": lambda: keras.optimizers.SGD(),
+}
 KERAS_2 = {
     "_trainable _trainable_weights": layer,
+    "_decayed_lr _initial_decay _aggregate_gradients _transform_gradients _transform_unaggregated_gradients "
+    "_resource_apply_dense": lambda: getattr(keras.optimizers, "legacy", keras.optimizers).SGD(),
     "_variable": autocast,
     "_hyper _transform_loss _create_all_weights _prepare": lambda: getattr(
         keras.optimizers, "legacy", keras.optimizers

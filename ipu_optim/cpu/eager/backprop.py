@@ -39,7 +39,8 @@ class GradientCaptureTape(tf.GradientTape, GradientCaptureContext):
 
     def __enter__(self) -> GradientCaptureTape:
         GradientCaptureContext.__enter__(self)
-        return super().__enter__()
+        tf.GradientTape.__enter__(self)
+        return self
 
     def gradient(self, *args: Any, **kwargs: Any) -> Any:
         gradients = super().gradient(*args, **kwargs)
