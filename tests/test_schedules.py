@@ -157,6 +157,12 @@ def test_the_host_takes_many_steps_at_once(name):
     np.testing.assert_allclose(schedule.rate(HOST, np.float64(STEPS)), one_by_one)
 
 
+def test_a_share_of_the_run_takes_the_trainers_length(tmp_path):
+    path = tmp_path / "run.yaml"
+    path.write_text("optimizer: sgd\nlearning_rate: 1\nwarmup: {fraction: 0.1}\ntrainer: {train_steps: 200}\n")
+    assert ipu_optim.from_config(path).learning_rate_at(5) == 0.25
+
+
 def test_an_interval_holds_the_rate():
     cosine, ramp = {"schedule": "cosine", **DECAY, "offset": 3}, {"steps": 20, "mode": "multiply"}
     smooth = sgd(cosine).learning_rate_at

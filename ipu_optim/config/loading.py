@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Mapping, NamedTuple
+from typing import Any, Iterable, NamedTuple
 
 from ipu_optim import optimizers, registry, schema  # noqa: F401  (importing the optimizers registers them)
 from ipu_optim.config.dialects import DIALECTS
@@ -14,7 +14,7 @@ from ipu_optim.errors import ConfigError
 from ipu_optim.factory import OptimizerFunction
 from ipu_optim.spec.moving_average import MovingAverage
 from ipu_optim.spec.options import Options
-from ipu_optim.spec.schedules.parsing import ends_with_the_run
+from ipu_optim.spec.schedules.parsing import needs_total_steps
 
 _SIZES = ("batch_size", "num_examples", "total_steps")
 """Native options that apps also have, for purposes of their own."""
@@ -88,11 +88,11 @@ def _function(translation: Translation, warnings: list[str]) -> OptimizerFunctio
 
 
 def _trainers_length(translation: Translation) -> dict[str, int]:
-    """End a schedule that has no length where `ipu-optim train` would."""
-    steps, rate = lookup(translation.sections, "trainer", "train_steps"), translation.options.get("learning_rate")
+    """Give schedules and warm-ups that go by the run's length the one that `ipu-optim train` would."""
+    steps = lookup(translation.sections, "trainer", "train_steps")
     if steps is None or translation.options.get("total_steps") is not None:
         return {}
-    needed = isinstance(rate, Mapping) and ends_with_the_run(rate)
+    needed = needs_total_steps(translation.options)
     return {"total_steps": schema.convert("trainer.train_steps", steps, schema.Count)} if needed else {}
 
 

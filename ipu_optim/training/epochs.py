@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from ipu_optim.spec import rate
 from ipu_optim.spec.options import Options
-from ipu_optim.spec.schedules.parsing import ends_with_the_run
+from ipu_optim.spec.schedules.parsing import needs_total_steps
 from ipu_optim.training.storage.checkpoints import Record
 
 
@@ -59,9 +59,11 @@ class Clock(NamedTuple):
 def rate_follows_epochs(given: Mapping[str, Any], *, ends_in_epochs: bool) -> bool:
     """Whether a config's rate is a function of the epoch. The schedule decides, or without one the warm-up."""
     schedule, warmup = given.get("learning_rate"), given.get("warmup")
-    if isinstance(schedule, Mapping) and ends_with_the_run(schedule):
+    if isinstance(schedule, Mapping) and needs_total_steps(schedule):
         return ends_in_epochs
     if isinstance(schedule, Mapping) and any(key.endswith("epochs") for key in schedule):
         return True
     counts_steps = isinstance(schedule, Mapping) and str(schedule.get("schedule")).strip().lower() != "constant"
-    return not (counts_steps or callable(schedule)) and isinstance(warmup, Mapping) and "epochs" in warmup
+    if counts_steps or callable(schedule) or not isinstance(warmup, Mapping):
+        return False
+    return "epochs" in warmup or ("fraction" in warmup and ends_in_epochs)

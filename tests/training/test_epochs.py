@@ -99,6 +99,23 @@ def test_a_warm_up_in_steps_does_not_start_again(tmp_path):
     assert (len(actual), actual) == (8, cosine((8 * epochs + 1 - 12) / 20))
 
 
+@pytest.mark.parametrize(
+    ("options", "curve"),
+    [
+        ({"learning_rate": 1.0, "warmup": {"fraction": 0.75}}, [0, 1 / 3, 2 / 3, 1, 1]),
+        (
+            {"learning_rate": {"schedule": "constant", "value": 1, "cooldown_start": 8, "cooldown_fraction": 0.5}},
+            [1, 1, 0.5, 0, 0],
+        ),
+    ],
+)
+def test_a_share_of_a_run_in_epochs_stays_that_share(tmp_path, options, curve):
+    part(tmp_path, 2, **options)
+    part(tmp_path, None, *TWICE, **options)
+    epochs, actual = rates(tmp_path)
+    assert actual == pytest.approx(np.interp(epochs, range(5), curve), abs=1e-6)
+
+
 def test_newbob_still_decides_at_the_end_of_each_epoch(tmp_path):
     options = {"learning_rate": 1.0, "warmup": {"epochs": 2}, "trainer": {"train_steps": 40, "newbob": "constant"}}
     part(tmp_path, 1, **options)
