@@ -89,7 +89,8 @@ class OptimizerFunction(StateOwner):
         Always `applied_steps`, `skipped_steps`, `loss_scale` and `learning_rate` (that of the last update).
         `gradient_norm` (true, before clipping) with `clip_norm` or skipping, and
         `consecutive_skipped_steps` where updates can be skipped. Once the function has accumulated
-        outside a pipeline, `pending_micro_batches`: how many wait for the next update.
+        outside a pipeline, `pending_micro_batches`: how many wait for the next update. For each group that has a name,
+        `learning_rate/<name>` and `gradient_norm/<name>`.
         """
         return self._state.metrics()
 
@@ -138,7 +139,8 @@ class OptimizerFunction(StateOwner):
                 "This optimizer function has state, which a copy or a pickle would lose. Save it with "
                 "tf.train.Checkpoint(optimizer=function), or get a fresh one with from_config(function.to_config())."
             )
-        return _unpickled, (self._spec.algorithm.builder.__module__, self.to_config())
+        module, *others = (algorithm.builder.__module__ for algorithm in self._spec.algorithms)
+        return _unpickled, (module, self.to_config(), *others)
 
 
 def spec_of(function: OptimizerFunction) -> Spec:
@@ -152,9 +154,10 @@ def keras_class() -> Any:
     return keras.optimizer_class(OptimizerFunction)
 
 
-def _unpickled(module: str, config: dict[str, Any]) -> OptimizerFunction:
+def _unpickled(module: str, config: dict[str, Any], *modules_of_groups: str) -> OptimizerFunction:
     """Pickles hold this function's name. Importing the builder's module registers the optimizer."""
-    importlib.import_module(module)
+    for each in (module, *modules_of_groups):
+        importlib.import_module(each)
     return OptimizerFunction(Spec.from_config(config))
 
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ipu_optim
-from ipu_optim import ipu
+from ipu_optim import ipu, registry
 from ipu_optim._compat.keras import keras
 from tests import registered
 from tests.harness import SEQUENTIAL, Runner, train
@@ -80,7 +80,7 @@ def through_pipeline(function, problem, size, replicas, stages, mode):
 
 
 def through_keras(function, problem, size):
-    layers = [keras.layers.Dense(WIDTH, "tanh", use_bias=False) for _ in range(LAYERS)]
+    layers = [keras.layers.Dense(WIDTH, "tanh", use_bias=False, name=f"layer{i}") for i in range(LAYERS)]
     model = keras.Sequential([keras.Input([WIDTH]), *layers])
     model.set_weights(problem.start)
     model.compile(optimizer=function.keras_optimizer(), loss="mse")
@@ -88,16 +88,43 @@ def through_keras(function, problem, size):
     return np.array(model.get_weights())
 
 
+def falling(first):
+    return {"schedule": "cosine", "initial": first, "decay_steps": 4, "minimum": first / 10}
+
+
+def fine_tuning(rng, factory):
+    """Draw groups, and options that change."""
+    groups = [
+        {"match": "layer0", "start_step": rng.choice([1, 2]), "learning_rate_scale": 0.5},
+        {"match": "layer2", "name": "other", "optimizer": rng.choice(["adam", "sgdm"]), "learning_rate": falling(0.02)},
+    ]
+    choices = {"clip_norm": falling(0.3), "l2_regularization": 0.05, "decay_with_rate": False, "skip_norm": 1000}
+    own = [o.name for o in registry.own_options(factory.__name__) if o.name in ("momentum", "beta1") and o.parser]
+    options = {key: value for key, value in choices.items() if rng.random() < 0.5}
+    return {"groups": groups, "weight_decay": falling(0.05), **dict.fromkeys(own, falling(0.9)), **options}
+
+
 def test_any_scale_split_and_front_end_gives_the_same_weights(factory):
     rng = random.Random(factory.__name__)
     problem = Problem.draw(rng)
+    check_splits(rng, factory, problem, ["graph", "function"])
+
+
+def test_and_so_it_does_with_groups_and_options_that_change(factory):
+    rng = random.Random(f"{factory.__name__} in groups")
+    problem = Problem.draw(rng)
+    problem.options.update(fine_tuning(rng, factory))
+    check_splits(rng, factory, problem, [rng.choice(["graph", "function"])])
+
+
+def check_splits(rng, factory, problem, modes):
     whole = through_optimizer(factory(**problem.options), problem, BATCH)
     distance = np.abs(whole - problem.start).max()
     assert distance > 1e-4
 
     def check(run, replicas=None, **split):
         count = rng.choice([c for c in (1, 2, 4, 8) if c * (replicas or 1) <= BATCH])
-        scale = rng.choice([1, 2.0 ** rng.randint(-10, 30), rng.uniform(1, 1000), {"growth_interval": 1}])
+        scale = rng.choice([1, 2.0 ** rng.randint(-10, 30), rng.uniform(1, 1000), {"growth_interval": 1}, falling(99)])
         function = factory(loss_scale=scale, gradient_accumulation_count=count, **problem.options)
         split.update({"replicas": replicas} if replicas else {})
         weights = run(function, problem, BATCH // count // (replicas or 1), **split)
@@ -105,7 +132,7 @@ def test_any_scale_split_and_front_end_gives_the_same_weights(factory):
 
     check(through_optimizer)
     check(through_keras)
-    for mode, replicas in zip(["graph", "function"], rng.sample([1, 2, 4], 2)):
+    for mode, replicas in zip(modes, rng.sample([1, 2, 4], 2)):
         check(through_pipeline, replicas, stages=rng.randint(2, LAYERS), mode=mode)
 
 

@@ -42,6 +42,19 @@ class SavedValue:
         with tf.init_scope():
             self._position.restore(variable)
 
+    def sibling(self, name: str) -> SavedValue:
+        """Return the value of one of the same object's children, for a variable that it was not saved from."""
+        return _Copy(self._position, self.origin, name)
+
+
+class _Copy(SavedValue):
+    def __init__(self, position: Any, origin: SavedObject, name: str) -> None:
+        super().__init__(position, origin)  # The position keeps the restore alive.
+        self._name = name
+
+    def restore_into(self, variable: tf.Variable) -> None:
+        self.origin.copy_into(self._name, variable)
+
 
 class SavedObject:
     """What a checkpoint that is being restored holds for one object."""

@@ -11,8 +11,8 @@ from ipu_optim import _compat
 from ipu_optim.adapters.door import look_around
 from ipu_optim.errors import ConfigWarning
 from ipu_optim.step import applying, gradients, variables
+from ipu_optim.step.readings import Supplied
 from ipu_optim.step.state import OptimizerState
-from ipu_optim.step.step import Supplied
 from ipu_optim.step.surroundings import Surroundings
 
 

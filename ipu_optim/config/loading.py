@@ -117,7 +117,10 @@ def _left_behind(translation: Translation, accepted: Iterable[str]) -> list[str]
 
 
 def _unread_options(translation: Translation) -> list[str]:
-    names = {"optimizer", *(o.name for o in schema.options_of(Options))} - set(_SIZES)
+    names = {"optimizer", *(o.name for o in schema.options_of(Options))} - {
+        *_SIZES,
+        "groups",
+    }  # Apps have groups of channels.
     problem = f"is not read: the {translation.dialect} dialect has no such setting there. Pass it as an override."
     return [
         origin.place.says(f"{origin.key}: {schema.brief(origin.value)} {problem}")

@@ -6,28 +6,48 @@ from typing import Any, Sequence
 
 import tensorflow as tf
 
-from ipu_optim.step.rule import Parameter
+from ipu_optim.spec.changing import ChangingFraction
+from ipu_optim.step.rule import Parameter, Scalars
+
+_USUAL_BETA1 = 0.9
 
 
-def beta_powers(beta1: float, beta2: float) -> dict[str, Any]:
-    """Declare `beta ** t` for the t-th update as scalars, under the names that stock Adam saves them by."""
+def beta_powers(beta1: ChangingFraction, beta2: float) -> dict[str, Any]:
+    """Declare `beta ** t` for the t-th update as scalars, under the names that stock Adam saves them by.
+
+    If `beta1` changes, the product of its values takes the place of the power. The last of them is not known in
+    advance, so the usual value stands in for it: the scalar then still suits a run that goes on with a fixed one.
+    """
     return {
-        "beta1_power": (beta1, lambda scalars: scalars["beta1_power"] * beta1),
-        "beta2_power": (beta2, lambda scalars: scalars["beta2_power"] * beta2),
+        "beta1_power": (_USUAL_BETA1 if tf.is_tensor(beta1) else beta1, lambda s: s["beta1_power"] * beta1),
+        "beta2_power": (beta2, lambda s: s["beta2_power"] * beta2),
     }
 
 
-def moments(g: tf.Tensor, m: tf.Tensor, v: tf.Tensor, beta1: float, beta2: float) -> tuple[tf.Tensor, tf.Tensor]:
+def beta1_power(scalars: Scalars, beta1: ChangingFraction) -> tf.Tensor:
+    """Return the share of the mean gradient that is still its first value, zero, after this update."""
+    stored = scalars["beta1_power"]
+    return tf.minimum(stored / _USUAL_BETA1, 1.0) * beta1 if tf.is_tensor(beta1) else stored
+
+
+def moments(
+    g: tf.Tensor, m: tf.Tensor, v: tf.Tensor, beta1: ChangingFraction, beta2: float
+) -> tuple[tf.Tensor, tf.Tensor]:
     """Return the next moving averages of the gradient and of its square."""
-    return m + (g - m) * (1 - tf.constant(beta1)), v + (tf.square(g) - v) * (1 - tf.constant(beta2))
+    return m + (g - m) * (1 - tf.convert_to_tensor(beta1)), v + (tf.square(g) - v) * (1 - tf.constant(beta2))
 
 
-def decay_of(weight: Parameter, weight_decay: float, excluded: Sequence[str]) -> float:
+def is_set(option: float | tf.Tensor) -> bool:
+    """Whether an option is other than 0, or changes over the run and so may be."""
+    return bool(tf.is_tensor(option) or option)
+
+
+def decay_of(weight: Parameter, weight_decay: float | tf.Tensor, excluded: Sequence[str]) -> float | tf.Tensor:
     return 0.0 if weight.matches(excluded) else weight_decay
 
 
-def plus_decay(direction: tf.Tensor, weight: Parameter, decay: float) -> tf.Tensor:
-    return direction + decay * weight.value if decay else direction
+def plus_decay(direction: tf.Tensor, weight: Parameter, decay: float | tf.Tensor) -> tf.Tensor:
+    return direction + decay * weight.value if is_set(decay) else direction
 
 
 def quotient(numerator: tf.Tensor, denominator: tf.Tensor) -> tf.Tensor:

@@ -6,16 +6,17 @@ from typing import Sequence
 
 import tensorflow as tf
 
-from ipu_optim.optimizers._shared import beta_powers, decay_of, moments, plus_decay
+from ipu_optim.optimizers._shared import beta1_power, beta_powers, decay_of, is_set, moments, plus_decay
 from ipu_optim.registry import register
 from ipu_optim.schema import Fraction, Positive
+from ipu_optim.spec.changing import ChangingFraction, ChangingNumber
 from ipu_optim.step.rule import Parameter, Scalars, UpdateRule
 
 
 @register("adam")
 def adam(
     learning_rate: tf.Tensor,
-    beta1: Fraction = 0.9,
+    beta1: ChangingFraction = 0.9,
     beta2: Fraction = 0.999,
     epsilon: Positive = 1e-8,
     amsgrad: bool = False,
@@ -35,7 +36,7 @@ def adam(
 
 @register("adaml")
 def adaml(
-    learning_rate: tf.Tensor, beta1: Fraction = 0.9, beta2: Fraction = 0.999, epsilon: Positive = 1e-6
+    learning_rate: tf.Tensor, beta1: ChangingFraction = 0.9, beta2: Fraction = 0.999, epsilon: Positive = 1e-6
 ) -> UpdateRule:
     """Graphcore's loss-scaling Adam, which has no bias correction: `w -= rate * m / (sqrt(v) + epsilon)`.
 
@@ -50,9 +51,9 @@ def adaml(
 @register("adamw")
 def adamw(
     learning_rate: tf.Tensor,
-    weight_decay: float,
+    weight_decay: ChangingNumber,
     exclude_from_weight_decay: Sequence[str],
-    beta1: Fraction = 0.9,
+    beta1: ChangingFraction = 0.9,
     beta2: Fraction = 0.999,
     epsilon: Positive = 1e-8,
     amsgrad: bool = False,
@@ -76,21 +77,21 @@ def adamw(
 def _adam(
     name: str,
     rate: tf.Tensor,
-    beta1: float,
+    beta1: ChangingFraction,
     beta2: float,
     epsilon: float,
     amsgrad: bool,
     bias_correction: bool,
     epsilon_after_correction: bool,
-    weight_decay: float = 0.0,
+    weight_decay: float | tf.Tensor = 0.0,
     excluded: Sequence[str] = (),
 ) -> UpdateRule:
     # As tensors, so that the ops of all weights share them.
-    zero, decay1, decay2, small = (tf.constant(value, tf.float32) for value in (0, beta1, beta2, epsilon))
+    zero, decay1, decay2, small = (tf.convert_to_tensor(value, tf.float32) for value in (0, beta1, beta2, epsilon))
 
     def terms(scalars: Scalars) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """Return both powers, where zero means no correction, and epsilon as the uncorrected root takes it."""
-        power1, power2 = (scalars.get(key, zero) for key in ("beta1_power", "beta2_power"))
+        power1, power2 = (beta1_power(scalars, beta1), scalars["beta2_power"]) if bias_correction else (zero, zero)
         return power1, power2, small * tf.sqrt(1 - power2) if epsilon_after_correction else small
 
     def update(w: Parameter, m: tf.Tensor, v: tf.Tensor, *largest: tf.Tensor) -> tuple[tf.Tensor, ...]:
@@ -113,5 +114,5 @@ def _adam(
         dict.fromkeys(("m", "v", "vhat") if amsgrad else ("m", "v"), 0.0),
         squares=("v", "vhat"),
         scalars=beta_powers(beta1, beta2) if bias_correction else None,
-        kernel=None if amsgrad or weight_decay else kernel,
+        kernel=None if amsgrad or is_set(weight_decay) else kernel,
     )

@@ -6,9 +6,10 @@ from typing import Optional, Sequence
 
 import tensorflow as tf
 
-from ipu_optim.optimizers._shared import beta_powers, decay_of, moments, plus_decay, quotient, trust_ratio
+from ipu_optim.optimizers._shared import beta1_power, beta_powers, decay_of, moments, plus_decay, quotient, trust_ratio
 from ipu_optim.registry import register
 from ipu_optim.schema import Fraction, Patterns, Positive
+from ipu_optim.spec.changing import ChangingFraction, ChangingNumber
 from ipu_optim.step.clipping import norm
 from ipu_optim.step.rule import Parameter, UpdateRule
 
@@ -16,9 +17,9 @@ from ipu_optim.step.rule import Parameter, UpdateRule
 @register("lamb")
 def lamb(
     learning_rate: tf.Tensor,
-    weight_decay: float,
+    weight_decay: ChangingNumber,
     exclude_from_weight_decay: Sequence[str],
-    beta1: Fraction = 0.9,
+    beta1: ChangingFraction = 0.9,
     beta2: Fraction = 0.999,
     epsilon: Positive = 1e-6,
     bias_correction: bool = True,
@@ -39,7 +40,7 @@ def lamb(
         m, v = moments(w.gradient, m, v, beta1, beta2)
         mean, square = m, v
         if bias_correction:
-            mean, square = m / (1 - w.scalars["beta1_power"]), v / (1 - w.scalars["beta2_power"])
+            mean, square = m / (1 - beta1_power(w.scalars, beta1)), v / (1 - w.scalars["beta2_power"])
         u = plus_decay(mean / (tf.sqrt(square) + epsilon), w, decay_of(w, weight_decay, exclude_from_weight_decay))
         rate = learning_rate
         if not w.matches(unadapted):

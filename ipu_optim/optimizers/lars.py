@@ -9,7 +9,8 @@ from typing_extensions import Literal
 
 from ipu_optim.optimizers._shared import decay_of, plus_decay, quotient, trust_ratio
 from ipu_optim.registry import register
-from ipu_optim.schema import Fraction, NonNegative, Patterns, Positive, refuse
+from ipu_optim.schema import NonNegative, Patterns, Positive, refuse
+from ipu_optim.spec.changing import ChangingFraction, ChangingNumber
 from ipu_optim.step.clipping import norm
 from ipu_optim.step.rule import Parameter, UpdateRule
 
@@ -17,9 +18,9 @@ from ipu_optim.step.rule import Parameter, UpdateRule
 @register("lars")
 def lars(
     learning_rate: tf.Tensor,
-    weight_decay: float,
+    weight_decay: ChangingNumber,
     exclude_from_weight_decay: Sequence[str],
-    momentum: Fraction = 0.9,
+    momentum: ChangingFraction = 0.9,
     trust_coefficient: Positive = 0.001,
     epsilon: NonNegative = 0.0,
     nesterov: bool = False,
@@ -43,7 +44,7 @@ def lars(
         refuse("denominator", denominator, "it needs rate_in_momentum. Remove one of the two settings.")
     unadapted = exclude_from_weight_decay if exclude_from_layer_adaptation is None else exclude_from_layer_adaptation
 
-    def adapted(u: tf.Tensor, w: Parameter, decay: float) -> tf.Tensor:
+    def adapted(u: tf.Tensor, w: Parameter, decay: float | tf.Tensor) -> tf.Tensor:
         if w.matches(unadapted):
             return learning_rate * u
         size, length = norm(w.value), norm(u if denominator == "norm_of_sum" else w.gradient)

@@ -6,16 +6,17 @@ from typing import Optional
 
 import tensorflow as tf
 
-from ipu_optim.optimizers._shared import beta_powers, moments
+from ipu_optim.optimizers._shared import beta1_power, beta_powers, moments
 from ipu_optim.registry import register
 from ipu_optim.schema import Fraction, Positive
+from ipu_optim.spec.changing import ChangingFraction
 from ipu_optim.step.rule import Parameter, UpdateRule
 
 
 @register("nadam")
 def nadam(
     learning_rate: tf.Tensor,
-    beta1: Fraction = 0.9,
+    beta1: ChangingFraction = 0.9,
     beta2: Fraction = 0.999,
     epsilon: Positive = 1e-8,
     momentum_decay: Optional[Positive] = None,
@@ -32,7 +33,7 @@ def nadam(
 
     def constant(w: Parameter, m: tf.Tensor, v: tf.Tensor) -> tuple[tf.Tensor, ...]:
         m, v = moments(w.gradient, m, v, beta1, beta2)
-        rate = learning_rate * tf.sqrt(1 - w.scalars["beta2_power"]) / (1 - w.scalars["beta1_power"])
+        rate = learning_rate * tf.sqrt(1 - w.scalars["beta2_power"]) / (1 - beta1_power(w.scalars, beta1))
         return w.value - rate * (beta1 * m + (1 - beta1) * w.gradient) / (tf.sqrt(v) + epsilon), m, v
 
     def momentum_at(t: tf.Tensor) -> tf.Tensor:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import tensorflow as tf
 
+from ipu_optim.optimizers._shared import is_set
 from ipu_optim.registry import register
 from ipu_optim.schema import Fraction, NonNegative, Positive
+from ipu_optim.spec.changing import ChangingFraction
 from ipu_optim.step.rule import Parameter, UpdateRule
 
 
@@ -13,7 +15,7 @@ from ipu_optim.step.rule import Parameter, UpdateRule
 def rmsprop(
     learning_rate: tf.Tensor,
     decay: Fraction = 0.9,
-    momentum: Fraction = 0.0,
+    momentum: ChangingFraction = 0.0,
     epsilon: Positive = 1e-10,
     centered: bool = False,
     initial_mean_square: NonNegative = 1.0,
@@ -29,7 +31,8 @@ def rmsprop(
         initial_mean_square: Where `rms` starts. Keras starts it at 0.
         epsilon_inside_root: If false, add epsilon to the root, as Keras 2 does without momentum.
     """
-    slots = {"rms": initial_mean_square, **({"mg": 0.0} if centered else {}), **({"momentum": 0.0} if momentum else {})}
+    slots = {"rms": initial_mean_square, **({"mg": 0.0} if centered else {})}
+    slots.update({"momentum": 0.0} if is_set(momentum) else {})
 
     def update(w: Parameter, *values: tf.Tensor) -> tuple[tf.Tensor, ...]:
         state = dict(zip(slots, values))
@@ -39,7 +42,7 @@ def rmsprop(
             spread = tf.maximum(spread - tf.square(state["mg"]), 0.0)  # Rounding can take it below zero.
         root = tf.sqrt(spread + epsilon) if epsilon_inside_root else tf.sqrt(spread) + epsilon
         step = learning_rate * w.gradient / root
-        if momentum:
+        if is_set(momentum):
             step = state["momentum"] = momentum * state["momentum"] + step
         return (w.value - step, *state.values())
 

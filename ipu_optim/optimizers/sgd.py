@@ -5,7 +5,7 @@ from __future__ import annotations
 import tensorflow as tf
 
 from ipu_optim.registry import register
-from ipu_optim.schema import Fraction
+from ipu_optim.spec.changing import ChangingFraction
 from ipu_optim.step.rule import Parameter, Scalars, UpdateRule
 
 
@@ -21,7 +21,7 @@ def sgd(learning_rate: tf.Tensor) -> UpdateRule:
 
 @register("sgdm")
 def sgdm(
-    learning_rate: tf.Tensor, momentum: Fraction = 0.9, nesterov: bool = False, rate_in_momentum: bool = False
+    learning_rate: tf.Tensor, momentum: ChangingFraction = 0.9, nesterov: bool = False, rate_in_momentum: bool = False
 ) -> UpdateRule:
     """Momentum as in TensorFlow 1: `a = momentum * a + g`, `w -= rate * a`.
 

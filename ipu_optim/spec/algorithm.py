@@ -11,6 +11,7 @@ import tensorflow as tf
 from typing_extensions import get_type_hints
 
 from ipu_optim import schema
+from ipu_optim.spec import changing
 from ipu_optim.spec.options import Options
 
 Builder = Callable[..., tf.compat.v1.train.Optimizer]
@@ -18,6 +19,8 @@ Builder = Callable[..., tf.compat.v1.train.Optimizer]
 DECAY_OPTIONS = ("weight_decay", "exclude_from_weight_decay")
 """A builder that has these parameters is given the common options, and decays the weights itself."""
 _RESERVED = ("optimizer", "dialect", "key", "base")
+_YIELDING = ("groups", "skip_norm", "decoupled_decay", "decay_with_rate", "l2_regularization")
+"""Builders could have parameters of these names before they were common options. Theirs take precedence."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +42,8 @@ class Algorithm:
     def all_options(self) -> tuple[schema.Option, ...]:
         """The rate, the algorithm's own options, and the other common ones."""
         rate, *common = schema.options_of(Options)
-        return (rate, *self.own_options, *common)
+        own = {option.name for option in self.own_options}
+        return (rate, *self.own_options, *(option for option in common if option.name not in own))
 
 
 def _inspect(name: str, builder: Builder) -> tuple[tuple[schema.Option, ...], tuple[str, ...]]:
@@ -49,7 +53,7 @@ def _inspect(name: str, builder: Builder) -> tuple[tuple[schema.Option, ...], tu
         raise TypeError(f"The builder of {name!r} must take the learning rate, then each option by its name.")
     hints = get_type_hints(builder, include_extras=True) if inspect.isfunction(builder) else {}
     docs = dict(re.findall(r"^ {4}(\w+): (.*(?:\n {5,}.*)*)", inspect.getdoc(builder) or "", re.MULTILINE))
-    taken = {*_RESERVED, *(o.name for o in schema.options_of(Options))}
+    taken = {*_RESERVED, *(o.name for o in schema.options_of(Options))} - set(_YIELDING)
     own = []
     for p in parameters[1:]:
         if p.name == "weight_decay" and p.default not in (p.empty, 0):
@@ -59,7 +63,6 @@ def _inspect(name: str, builder: Builder) -> tuple[tuple[schema.Option, ...], tu
         if p.name in taken:
             raise TypeError(f"{p.name} is an option of every factory. Rename it in the builder of {name!r}.")
         inferred = type(p.default) if isinstance(p.default, (bool, float, str)) else Any
-        own.append(
-            schema.Option(p.name, hints.get(p.name, inferred), p.default, " ".join(docs.get(p.name, "").split()))
-        )
+        doc = " ".join(docs.get(p.name, "").split())
+        own.append(changing.if_annotated(schema.Option(p.name, hints.get(p.name, inferred), p.default, doc)))
     return tuple(own), tuple(p.name for p in parameters if p.name in DECAY_OPTIONS)

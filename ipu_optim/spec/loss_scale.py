@@ -9,9 +9,10 @@ import msgspec
 import tensorflow as tf
 from typing_extensions import Annotated, Literal
 
-from ipu_optim import schema
+from ipu_optim import _compat, schema
 from ipu_optim.errors import ConfigError
 from ipu_optim.schema import Count, Fraction, Positive, Steps, option
+from ipu_optim.spec import changing
 
 Scale = Annotated[float, msgspec.Meta(ge=2.0**-40, le=2.0**40)]
 _FIRST_UPDATES = 16
@@ -68,14 +69,17 @@ class AutoLossScale(DynamicLossScale):
         return self._moved(scale, calm, grow), tf.where(grow, 0, streak)
 
 
-def parse_loss_scale(key: str, value: Any) -> float | DynamicLossScale:
+def parse_loss_scale(key: str, value: Any) -> float | DynamicLossScale | changing.Changing:
     if isinstance(value, str) and value.strip().lower() in ("dynamic", "auto"):
         value = {"mode": value}
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and "schedule" not in value:
         is_auto = str(value.get("mode")).strip().lower() == "auto"
         return schema.parse_record(AutoLossScale if is_auto else DynamicLossScale, key, value)
+    if changing.changes(value) or tf.is_tensor(value) or _compat.is_variable(value):
+        return changing.parser(Scale)(key, value)
     try:
         return float(schema.convert(key, value, Scale))
     except ConfigError:
         pass
-    schema.refuse(key, value, "give a positive number (2**-40 to 2**40), 'dynamic', 'auto', or the options of either.")
+    problem = "give a positive number (2**-40 to 2**40), a schedule, 'dynamic', 'auto', or the options of either."
+    schema.refuse(key, value, problem)

@@ -12,7 +12,7 @@ from typing_extensions import Literal
 from ipu_optim import _compat, schema
 from ipu_optim.errors import ConfigError
 from ipu_optim.schema import Count, NonNegative, Patterns, Positive, Steps, option, refuse
-from ipu_optim.spec import schedules
+from ipu_optim.spec import changing, schedules
 from ipu_optim.spec.loss_scale import AutoLossScale, DynamicLossScale, parse_loss_scale
 from ipu_optim.spec.moving_average import parse_moving_average
 
@@ -21,23 +21,19 @@ StateDType = Literal["float32", "float16", "bfloat16"]
 
 
 def _learning_rate(key: str, value: Any) -> Any:
-    if value is None or isinstance(value, Mapping) or callable(value):
-        return value
-    if _compat.is_variable(value):
-        if value.shape != () or not tf.as_dtype(value.dtype).is_floating:
-            refuse(key, value, "a variable must hold one floating-point number.")
-        return _compat.unwrap(value)
-    if tf.is_tensor(value):
-        if not _compat.is_eager_tensor(value):
-            refuse(
-                key,
-                value,
-                "a pipeline cannot capture a tensor. Pass it in the pipeline's inputs, return it from the "
-                "last stage, and set outputs=('learning_rate', 'loss'). With no pipeline, set that and call "
-                "optimizer(learning_rate=tensor).",
-            )
-        value = value.numpy()
-    return schema.convert(key, value, NonNegative)
+    instead_of_a_tensor = (
+        "Pass it in the pipeline's inputs, return it from the last stage, and set outputs=('learning_rate', 'loss'). "
+        "With no pipeline, set that and call optimizer(learning_rate=tensor)."
+    )
+    value = changing.source_of(key, value, instead_of_a_tensor)
+    return value if value is None or changing.changes(value) else schema.convert(key, value, NonNegative)
+
+
+def _groups(key: str, value: Any) -> tuple[Any, ...]:
+    """Only the outline is checked here. `Spec.parse` makes a `Group` of each mapping."""
+    if value is not None and not (isinstance(value, (list, tuple)) and all(isinstance(g, Mapping) for g in value)):
+        refuse(key, value, "give a list of mappings, as in [{name: head, match: dense, learning_rate_scale: 10}].")
+    return tuple(value or ())
 
 
 def _outputs(key: str, value: Any) -> tuple[Any, ...]:
@@ -103,12 +99,15 @@ class Options(schema.Settings):
     )
     loss_scale: Any = option(
         1.0,
-        "A number, dynamic, auto, or the options of either.",
+        "A number, a variable, a function of the step or a schedule; or dynamic, auto, or the options of either.",
         parser=parse_loss_scale,
-        accepts="float | Literal['dynamic', 'auto'] | Mapping[str, Any]",
+        accepts=f"{changing.ACCEPTS} | Literal['dynamic', 'auto']",
     )
     skip_nonfinite: Optional[bool] = option(
         None, "Skip an update whose gradients or rate are not finite. On with a dynamic or auto scale, else off."
+    )
+    skip_norm: Any = changing.option(
+        None, "Skip an update if the norm of all true gradients together is above this.", Optional[Positive]
     )
     stall_after: Count = option(50, "Report each time that this many more updates in a row were skipped.")
     gradient_accumulation_count: Optional[Count] = option(
@@ -125,11 +124,18 @@ class Options(schema.Settings):
     scale_learning_rate: Literal["none", "linear", "sqrt"] = option(
         "none", "Multiply the rate by the number of replicas, or by its root."
     )
-    clip_norm: Optional[Positive] = option(None, "The largest norm of all true gradients together.")
+    clip_norm: Any = changing.option(None, "The largest norm of all true gradients together.", Optional[Positive])
     clip_tensor_norm: Optional[Positive] = option(None, "The largest norm of each true gradient.")
     clip_value: Optional[Positive] = option(None, "The largest magnitude of each element of a true gradient.")
-    weight_decay: NonNegative = option(0.0, "Decoupled in adamw and lamb, L2 on the true gradient elsewhere.")
+    weight_decay: Any = changing.option(
+        0.0, "Decoupled in adamw and lamb, L2 on the true gradient in adam and sgd.", NonNegative
+    )
     exclude_from_weight_decay: Patterns = option((), "Regular expressions, searched in variable names.")
+    decoupled_decay: bool = option(False, "Decay by w -= rate * weight_decay * w, whatever the algorithm would do.")
+    decay_with_rate: bool = option(True, "If false, decay by w -= weight_decay * w, whatever the rate and algorithm.")
+    l2_regularization: Any = changing.option(
+        0.0, "Add this times each weight to its true gradient, besides any weight_decay.", NonNegative
+    )
     master_weights: bool = option(False, "Keep a float32 copy of 16-bit weights, so that small updates add up.")
     state_dtype: Any = option(
         "float32",
@@ -150,6 +156,13 @@ class Options(schema.Settings):
         parser=_var_list,
         accepts="_Weights | Callable[[], _Weights] | None",
     )
+    groups: Any = option(
+        (),
+        "Sets of weights with options of their own: match, and any of name, learning_rate, learning_rate_scale, "
+        "weight_decay, start_step, optimizer and its options.",
+        parser=_groups,
+        accepts="Sequence[Mapping[str, Any]] | None",
+    )
     global_step: Any = option(
         None, "A variable to advance with each applied update.", parser=_global_step, accepts="tf.Variable | None"
     )
@@ -158,7 +171,8 @@ class Options(schema.Settings):
     def resolve(cls, values: Mapping[str, Any]) -> Options:
         """Build the options from values that were checked one by one, and check them together."""
         options = cls(**values)
-        length = schedules.RunLength(options.total_steps, options.num_examples, options.batch_size)
+        length = options.length
+        options = cls(**changing.resolved(values, length))
         if options.warmup is not None:
             if options.warmup_steps:
                 refuse("warmup_steps", options.warmup_steps, "warmup is set too; keep one of them.")
@@ -168,6 +182,10 @@ class Options(schema.Settings):
             options = dataclasses.replace(options, learning_rate=schedule)
         options._check()
         return options
+
+    @property
+    def length(self) -> schedules.RunLength:
+        return schedules.RunLength(self.total_steps, self.num_examples, self.batch_size)
 
     @property
     def ramp(self) -> schedules.Warmup | None:
@@ -195,6 +213,15 @@ class Options(schema.Settings):
     @property
     def skips(self) -> bool:
         return bool(self.dynamic_scale if self.skip_nonfinite is None else self.skip_nonfinite)
+
+    @property
+    def measures_norm(self) -> bool:
+        return bool(self.skips or self.clip_norm or self.skip_norm)
+
+    @property
+    def decouples(self) -> bool:
+        """Whether the step takes the decay off the weights, in place of the algorithm's own way."""
+        return self.decoupled_decay or not self.decay_with_rate
 
     @property
     def weighted(self) -> bool:

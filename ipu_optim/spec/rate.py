@@ -7,7 +7,7 @@ from typing import Any, Callable
 import numpy as np
 import tensorflow as tf
 
-from ipu_optim.errors import ConfigError
+from ipu_optim.spec import changing
 from ipu_optim.spec.options import Options
 from ipu_optim.spec.schedules import DEVICE, HOST, Schedule
 from ipu_optim.spec.schedules.arithmetic import Arithmetic, Number
@@ -51,19 +51,7 @@ def _rate(options: Options, xp: Arithmetic, step: Any, unscheduled: Callable[[Nu
 
 
 def _call(function: Callable[[tf.Tensor], Any], step: tf.Tensor) -> tf.Tensor:
-    """Call a user's function with an integer step, or with a float if it does arithmetic like `0.1 * step`."""
-    try:
-        rate = function(step)
-    except (TypeError, tf.errors.InvalidArgumentError):
-        try:
-            rate = function(tf.cast(step, tf.float32))
-        except TypeError as error:
-            raise ConfigError(
-                "learning_rate is called with the step as a tensor, and failed on it. Give it one parameter, and "
-                f"use tf.where and tf.minimum in place of if and min. The cause: {error}",
-                key="learning_rate",
-            ) from error
-    return tf.cast(rate() if callable(rate) else rate, tf.float32)  # Version 1 decays are lazy when eager.
+    return changing.call(function, step, "learning_rate")
 
 
 def _evaluate(build: Callable[[], Any]) -> float:

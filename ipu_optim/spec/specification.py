@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any, Mapping
 
 from ipu_optim import schema
-from ipu_optim.spec import catalog
+from ipu_optim.spec import catalog, changing, groups
 from ipu_optim.spec.algorithm import Algorithm
+from ipu_optim.spec.changing import Changing
+from ipu_optim.spec.groups import Group
 from ipu_optim.spec.options import Options
 
 
@@ -27,7 +29,9 @@ class Spec:
     def parse(cls, algorithm: Algorithm, given: Mapping[str, Any]) -> Spec:
         values = schema.parse(algorithm.all_options, given, algorithm.name)
         own = {option.name: values.pop(option.name) for option in algorithm.own_options}
-        return cls(algorithm, MappingProxyType(own), Options.resolve(values), frozenset(given))
+        options = Options.resolve({**values, "groups": ()})
+        resolved = MappingProxyType(changing.resolved(own, options.length))
+        return cls(algorithm, resolved, replace(options, groups=groups.parse(algorithm, own, values)), frozenset(given))
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Spec:
@@ -35,10 +39,36 @@ class Spec:
         given = dict(config)
         return cls.parse(catalog.find(given.pop("optimizer")), given)
 
+    def of(self, group: Group | None) -> Spec:
+        """Return what applies to a group's weights. None stands for the rest."""
+        return Spec(group.algorithm, group.own_values, group.options, frozenset(group.stated)) if group else self
+
+    @property
+    def algorithms(self) -> list[Algorithm]:
+        """The factory's, and then the others that groups have."""
+        others = {group.algorithm for group in self.options.groups} - {self.algorithm}
+        return [self.algorithm, *sorted(others, key=lambda algorithm: algorithm.name)]
+
+    @property
+    def label(self) -> str:
+        """Names the algorithms, as checkpoints do."""
+        return "+".join(algorithm.name for algorithm in self.algorithms)
+
+    @property
+    def changing(self) -> dict[str, Changing]:
+        """The options of a weight's update, other than the rate, that change over the run."""
+        decay = {"weight_decay": self.options.weight_decay, "l2_regularization": self.options.l2_regularization}
+        return changing.among({**decay, **self.own_values})
+
+    @property
+    def reads_more_than_the_rate(self) -> bool:
+        """Whether anything in an update besides the factory's rate may depend on the step."""
+        return bool(self.options.groups or changing.among({**vars(self.options), **self.own_values}))
+
     @property
     def patterns(self) -> dict[str, tuple[str, ...]]:
         """The options that are set to regular expressions on weights' names, other than `var_list`."""
-        values = {**self.own_values, **vars(self.options)}
+        values = {**vars(self.options), **self.own_values}
         return {
             o.name: values[o.name]
             for o in self.algorithm.all_options

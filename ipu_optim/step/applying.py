@@ -9,8 +9,9 @@ import tensorflow as tf
 from ipu_optim import _compat, replicas, schema
 from ipu_optim.replicas import parameter_servers, strategy
 from ipu_optim.step import accumulation, gradients
+from ipu_optim.step.readings import Supplied
 from ipu_optim.step.state import OptimizerState
-from ipu_optim.step.step import Setting, Step, Supplied
+from ipu_optim.step.step import Setting, Step
 from ipu_optim.step.surroundings import Surroundings
 
 
@@ -42,14 +43,14 @@ def apply_gradients(
     clock = steps.pop(id(global_step)) if synchronous else None
     setting = Setting(around, engine, list(steps.values()))
 
-    state.begin_training(given.weights)
+    state.begin_training(given.weights, given.idle)
     call = step.windows.plan(given) if count > 1 else None
     weights = call.weights if call else given.weights
 
     def update(tensors: Any) -> tf.Operation:
         values, total, outputs = tensors
         ours = given._replace(values=values, total=total[0] if total else None)
-        step.function_for(weights, around.target, outside)
+        step.parts_for(weights, around.target, outside)
         if call:
             return step.windows.add(call, ours, around, lambda sums: step.apply(sums, outputs, setting))
         with tf.control_dependencies(accumulation.check_count(options, outside) if outside else []):
@@ -74,12 +75,14 @@ def _check_parameter_servers(step: Step, supplied: Supplied, count: int, synchro
     if count > 1:
         problem = "workers would share the sums on the parameter servers. Use a larger batch, or more workers."
         schema.refuse("gradient_accumulation_count", count, problem)
-    if step.options.dynamic_scale and not synchronous:
+    if not (isinstance(step.options.loss_scale, float) or synchronous):
         problem = (
             "an asynchronous worker's gradients may have been scaled before another changed the scale. "
             "Use a fixed scale with skip_nonfinite, or SyncReplicasOptimizer."
         )
-        schema.refuse("loss_scale", "dynamic", problem)
+        schema.refuse(
+            "loss_scale", "dynamic" if step.options.dynamic_scale else schema.plain(step.options.loss_scale), problem
+        )
     if synchronous and set(supplied) - {"weight"}:
         problem = "the update runs in the chief's background thread, away from any batch. Use a schedule."
         schema.refuse("outputs", step.options.outputs, problem)

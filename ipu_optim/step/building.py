@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
+from typing import Iterator, Mapping
 
 import tensorflow as tf
 from typing_extensions import TypeAlias
 
 from ipu_optim import _compat, schema
 from ipu_optim.device.numbers import FLOAT_TYPES
-from ipu_optim.errors import ConfigWarning, suggest
+from ipu_optim.errors import ConfigError, ConfigWarning, suggest
 from ipu_optim.spec.specification import Spec
 from ipu_optim.step import rule as rules
 from ipu_optim.step.rule import UpdateRule
@@ -18,9 +20,9 @@ from ipu_optim.targets import Target
 Optimizer: TypeAlias = tf.compat.v1.train.Optimizer
 
 
-def build(spec: Spec, rate: tf.Tensor, target: Target) -> Optimizer:
-    """Return the optimizer for this rate, set up for the precision that the options ask for."""
-    optimizer = _call_builder(spec, rate)
+def build(spec: Spec, rate: tf.Tensor, changing: Mapping[str, tf.Tensor], target: Target) -> Optimizer:
+    """Return the optimizer for these values, set up for the precision that the options ask for."""
+    optimizer = _call_builder(spec, rate, changing)
     (_set_up_rule if isinstance(optimizer, UpdateRule) else _set_up_stock)(optimizer, spec, target)
     return optimizer
 
@@ -32,20 +34,44 @@ def updates_each_weight_alone(optimizer: Optimizer) -> bool:
 def slot_names(spec: Spec) -> set[str]:
     """Return the names of the algorithm's slots, without creating any state. A stock one has to be tried out."""
     with tf.Graph().as_default(), _compat.sole_variable_creator(lambda create, **kwargs: create(**kwargs)):
-        optimizer = _call_builder(spec, tf.constant(1.0))
+        optimizer = _call_builder(spec, tf.constant(1.0), dict.fromkeys(spec.changing, tf.constant(0.5)))
         if isinstance(optimizer, UpdateRule):
             return set(rules.declared_slots(optimizer))
         optimizer.apply_gradients([(tf.ones([1, 1]), tf.Variable([[0.0]]))])
         return set(optimizer.get_slot_names())
 
 
-def _call_builder(spec: Spec, rate: tf.Tensor) -> Optimizer:
+@contextlib.contextmanager
+def needing_numbers(spec: Spec) -> Iterator[None]:
+    """Explain why an algorithm fails that was written for a number, and is given a tensor."""
+    try:
+        yield
+    except tf.errors.OperatorNotAllowedInGraphError as error:
+        given = [value for name, value in spec.changing.items() if name in {*spec.own_values, *_decay_taken(spec)}]
+        if not given:
+            raise
+        raise ConfigError(
+            f"{given[0].key} changes over the run, so {spec.algorithm.name} is given a tensor, and tests it as a "
+            "number. Test tf.is_tensor() first, or use tf.where in place of if.",
+            key=given[0].key,
+        ) from error
+
+
+def _decay_taken(spec: Spec) -> tuple[str, ...]:
+    """Name the options of decay that the builder sees to."""
+    return () if spec.options.decouples else spec.algorithm.decay_options
+
+
+def _call_builder(spec: Spec, rate: tf.Tensor, changing: Mapping[str, tf.Tensor]) -> Optimizer:
     algorithm, options = spec.algorithm, spec.options
-    if algorithm.decays and options.exclude_from_weight_decay and len(algorithm.decay_options) == 1:
+    if _decay_taken(spec) == ("weight_decay",) and options.exclude_from_weight_decay:
         problem = f"{algorithm.name} decays weights itself: give its builder this parameter too."
         schema.refuse("exclude_from_weight_decay", options.exclude_from_weight_decay, problem)
-    decay = {key: getattr(options, key) for key in algorithm.decay_options}
-    optimizer = algorithm.builder(rate, **spec.own_values, **decay)
+    values = {**spec.own_values, **{key: getattr(options, key) for key in algorithm.decay_options}}
+    values = {key: changing.get(key, value) for key, value in values.items()}
+    if options.decouples and algorithm.decays:
+        values["weight_decay"] = 0.0
+    optimizer = algorithm.builder(rate, **values)
     if not isinstance(optimizer, tf.compat.v1.train.Optimizer):
         raise TypeError(
             f"The builder of {algorithm.name!r} returned a {type(optimizer).__name__}. Return a "

@@ -37,17 +37,17 @@ def _norm_in_unit(tensors: Sequence[tf.Tensor], unit: tf.Tensor | None) -> tf.Te
     return root if unit is None else root / unit
 
 
-def share_above(tensors: Sequence[tf.Tensor], edge: Any) -> tf.Tensor:
-    """Return the share of all elements whose magnitude is above `edge`."""
+def count_above(tensors: Sequence[tf.Tensor], edge: Any) -> tf.Tensor:
+    """Return how many of all elements have a magnitude above `edge`."""
     counts = []
     for tensor in tensors:
         with _compat.colocated(tensor):
             limit = tf.cast(tf.minimum(edge, float(tensor.dtype.max) * (1 - 2**-10)), tensor.dtype)
             counts.append(tf.reduce_sum(tf.cast(tf.abs(tensor) > limit, tf.float32)))
-    return tf.add_n(counts) / sum(tensor.shape.num_elements() for tensor in tensors)
+    return tf.add_n(counts)
 
 
-def shrinkage(size: tf.Tensor, limit: float) -> tf.Tensor:
+def shrinkage(size: tf.Tensor, limit: float | tf.Tensor) -> tf.Tensor:
     """Return the factor that brings a norm within `limit`."""
     return limit / tf.maximum(size, limit)
 

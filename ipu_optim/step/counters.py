@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+import re
+from typing import Any, Mapping, Sequence
 
 import tensorflow as tf
 
+from ipu_optim.spec.changing import Changing
 from ipu_optim.spec.options import Options
 from ipu_optim.step.store import Store
 from ipu_optim.targets import Target
+
+_REPORTS = ("learning_rate", "gradient_norm")
+
+
+def is_report(name: str) -> bool:
+    """Whether a scalar only tells of the last update, for all weights or for a group. Nothing goes on from it."""
+    return re.split("[/.]", name)[0] in _REPORTS
 
 
 class Counters:
@@ -23,36 +32,33 @@ class Counters:
         self.metrics = {
             "applied_steps": scalar("applied_steps"),
             "skipped_steps": scalar("skipped_steps"),
-            "loss_scale": scalar("loss_scale", dynamic.initial if dynamic else options.loss_scale, tf.float32),
+            "loss_scale": scalar("loss_scale", _first_scale(options), tf.float32),
             "learning_rate": scalar("learning_rate", dtype=tf.float32),
         }
-        if options.skips or options.clip_norm:
+        if options.measures_norm:
             self.metrics["gradient_norm"] = scalar("gradient_norm", dtype=tf.float32)
-        if options.skips or options.weighted:
+        if options.skips or options.skip_norm or options.weighted:
             self.metrics["consecutive_skipped_steps"] = scalar("consecutive_skipped_steps")
         if dynamic:
             self._finite_streak = scalar("finite_streak")
+        for name in (f"{report}/{group.name}" for group in options.groups if group.name for report in _REPORTS):
+            self.metrics[name] = scalar(name, dtype=tf.float32)
 
     def loss_scale(self) -> float | tf.Tensor:
-        return self.metrics["loss_scale"].read_value() if self._options.dynamic_scale else self._options.loss_scale
+        """Return the scale of the window that is being filled."""
+        options, scale = self._options, self._options.loss_scale
+        if isinstance(scale, Changing):
+            return scale.on_device(self.metrics["applied_steps"] + options.first_step)
+        return self.metrics["loss_scale"].read_value() if options.dynamic_scale else scale
 
     def count(
-        self,
-        applied: tf.Tensor | None,
-        rate: tf.Tensor,
-        norm: tf.Tensor | None,
-        steps: Sequence[tf.Variable],
-        target: Target,
+        self, applied: tf.Tensor | None, reports: Mapping[str, Any], steps: Sequence[tf.Variable], target: Target
     ) -> list[tf.Operation]:
-        """Record an update. `applied` is None where updates cannot be skipped."""
+        """Record an update, and new values of metrics. `applied` is None where updates cannot be skipped."""
         metrics = self.metrics
         one = 1 if applied is None else tf.cast(applied, tf.int32)
         done = [step.assign_add(tf.cast(one, step.dtype)) for step in (metrics["applied_steps"], *steps)]
-        done.append(metrics["learning_rate"].assign(rate))
-        if not self._options.dynamic_scale:  # A checkpoint may have brought another run's scale.
-            done.append(metrics["loss_scale"].assign(self._options.loss_scale))
-        if norm is not None:
-            done.append(metrics["gradient_norm"].assign(norm))
+        done += [metrics[name].assign(value) for name, value in reports.items()]
         if applied is not None:
             run = tf.where(applied, 0, metrics["consecutive_skipped_steps"] + 1)
             stalled = tf.logical_and(run > 0, tf.equal(run % self._options.stall_after, 0))
@@ -66,7 +72,7 @@ class Counters:
     def rescale(
         self, scale: tf.Tensor, finite: Any, informative: tf.Tensor | None, *sizes: tf.Tensor
     ) -> list[tf.Operation]:
-        """Move the scale on, unless the update held no examples and so says nothing about it.
+        """Move the scale on, unless the update says nothing about it: it held no examples, or was a spike.
 
         An auto scale also takes the share of large elements, and the number of updates before this one.
         """
@@ -81,7 +87,14 @@ class Counters:
         return [self.metrics["loss_scale"].assign(new[0]), self._finite_streak.assign(new[1])]
 
 
+def _first_scale(options: Options) -> float:
+    scale = options.loss_scale
+    if isinstance(scale, Changing):
+        return 1.0 if scale.is_foreign else float(scale.on_host(options.first_step))
+    return float(scale.initial if options.dynamic_scale else scale)
+
+
 _STALLED = (
     "Training has stalled. Look for a NaN in the data or the model, a fixed loss scale that is too high, "
-    "or weights of zero. Updates skipped in a row"
+    "a skip_norm that is too low, or weights of zero. Updates skipped in a row"
 )

@@ -45,12 +45,19 @@ def unfit(spec: Spec, saved: _compat.SavedObject, slots: Collection[str]) -> set
 def _is_foreign(spec: Spec, saved: _compat.SavedObject, theirs: set[str]) -> bool:
     """Whether another algorithm has saved it, whose state this one cannot take over."""
     name = spec.algorithm.name
+    if saved.label and saved.label.partition("+")[0] == name:
+        if saved.label != spec.label:
+            _warn(
+                f"The checkpoint is of {saved.label}, and with its groups this optimizer is {spec.label}. A weight "
+                "whose algorithm has changed keeps only the slots that have the same name in both."
+            )
+        return False
     never_updated = not theirs and not ("applied_steps" in saved.names and saved.read("applied_steps"))
     # Under a mirrored strategy, format 1 has its slots among the scalars, named after their weights.
     cannot_tell = not (saved.label or theirs) and any(
         re.search(r"[./]", each) for each in saved.names if not each.startswith("weight_")
     )
-    ours = None if saved.label == name or never_updated or cannot_tell else _slots_of(spec)
+    ours = None if never_updated or cannot_tell else _slots_of(spec)
     if ours is None:
         return False
     if ours == theirs:
@@ -76,7 +83,7 @@ def _likely_authors(slots: set[str]) -> list[str]:
 
 def _slots_of(spec: Spec) -> set[str] | None:
     try:
-        return building.slot_names(spec)
+        return {name for group in (None, *spec.options.groups) for name in building.slot_names(spec.of(group))}
     except Exception:  # A user's builder may need the program's graph, or an option that has no default.
         return None
 

@@ -123,6 +123,17 @@ def set_up(rule: UpdateRule, dtypes: Mapping[str, Any], outline: Callable[[Any],
     rule._dtypes, rule._outline = {name: tf.as_dtype(dtype) for name, dtype in dtypes.items()}, outline
 
 
+def amend(rule: UpdateRule, change: Callable[[Parameter, tf.Tensor], tf.Tensor]) -> None:
+    """Pass each weight's new value through `change`, before it is rounded."""
+    update = rule._update
+
+    def amended(w: Parameter, *slots: tf.Tensor) -> Any:
+        new = update(w, *slots)
+        return (change(w, new[0]), *new[1:]) if isinstance(new, (tuple, list)) and new else new
+
+    rule._update, rule._kernel = amended, None
+
+
 def _narrowed(state: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     """Saturate state that float16 cannot hold: one large gradient must not leave it infinite for good."""
     return tf.cast(tf.clip_by_value(state, dtype.min, dtype.max) if dtype == tf.float16 else state, dtype)

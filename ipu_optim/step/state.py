@@ -12,6 +12,7 @@ from ipu_optim import _compat, targets
 from ipu_optim.errors import ConfigWarning
 from ipu_optim.spec.specification import Spec
 from ipu_optim.step import restoring, variables, windows
+from ipu_optim.step.grouping import group_of
 from ipu_optim.step.step import Step
 from ipu_optim.step.store import PER_WEIGHT, Store
 
@@ -47,10 +48,11 @@ class OptimizerState:
             self._steps[graph] = Step(self.spec, self._store)
         return self._steps[graph]
 
-    def begin_training(self, weights: Sequence[tf.Variable]) -> None:
-        """Take note that these weights have gradients now."""
+    def begin_training(self, weights: Sequence[tf.Variable], idle: Sequence[tf.Variable]) -> None:
+        """Take note that these weights have gradients now. The `idle` ones came with None."""
+        self.step().grouping.warn_of_unmatched([*weights, *idle])
         self._store.release(weights)
-        self.step().update.ages.settle(weights)
+        self.step().grouping.ages.settle(weights)
 
     def create(self, weights: Sequence[tf.Variable], *, accumulators: bool) -> None:
         """Create the state that the first update of these weights would."""
@@ -58,7 +60,7 @@ class OptimizerState:
         for weight in weights:
             variables.check_supported(weight)
         if weights:
-            step.function_for(weights, targets.current())
+            step.parts_for(weights, targets.current())
         if weights and accumulators and (self.spec.options.gradient_accumulation_count or 1) > 1:
             step.windows.create(weights)
 
@@ -103,7 +105,7 @@ class OptimizerState:
         """Return each weight that has this slot with it, in this graph if the optimizer is used there."""
         self._complete()
         step = self._steps[graph] if graph and graph in self._steps else self._step_in_use()
-        slots = [(weight, self._store.slots_of(weight)) for weight in step.update.weights]
+        slots = [(weight, self._store.slots_of(weight)) for weight in step.grouping.weights]
         return [(weight, each[slot]) for weight, each in slots if slot in each]
 
     def _step_in_use(self) -> Step:
@@ -123,25 +125,25 @@ class OptimizerState:
         """
         step, slots = self.step(), list(slots)
         if is_late_in(slots) or is_founder_in(slots):
-            step.update.ages.settle([weight], late=is_late_in(slots))
+            step.grouping.ages.settle([weight], late=is_late_in(slots))
         for name in slots:
             step.windows.resume(weight, name)
 
     def start_apart(self, weights: Sequence[tf.Variable]) -> None:
         """Give these weights fresh scalars of their own, since the others will go on from a saved state."""
-        self.step().update.ages.settle(weights, late=True)
+        self.step().grouping.ages.settle(weights, late=True)
 
     def has_age(self, weight: tf.Variable) -> bool:
         """Whether it is settled which scalars this weight takes."""
-        return self.step().update.ages.is_settled(weight)
+        return self.step().grouping.ages.is_settled(weight)
 
     def is_founder(self, weight: tf.Variable) -> bool:
         """Whether an update has been built in which this weight takes the algorithm's shared scalars."""
-        return self.has_age(weight) and not self.step().update.ages.is_late(weight) and bool(self.algorithm_scalars)
+        return self.has_age(weight) and not self.step().grouping.ages.is_late(weight) and bool(self.algorithm_scalars)
 
     @property
     def label(self) -> str:
-        return self.spec.algorithm.name
+        return self.spec.label
 
     def saved_variables(self) -> Mapping[str, tf.Variable]:
         self._complete()
@@ -150,7 +152,7 @@ class OptimizerState:
     def begin_restore(self, saved: _compat.SavedObject) -> None:
         saved.refused = self.before_loading(saved, set().union(*saved.slots_by_weight.values()))
         founders = sum(is_founder_in(slots - saved.refused) for slots in saved.slots_by_weight.values())
-        if founders:
+        if founders or any(is_late_in(slots - saved.refused) for slots in saved.slots_by_weight.values()):
             self.expect_founders(founders, f"Restore before the first update of {self.label} is built.")
 
     def before_loading(self, saved: _compat.SavedObject, slots: Collection[str]) -> set[str]:
@@ -162,7 +164,7 @@ class OptimizerState:
 
     def expect_founders(self, count: int, fix: str) -> None:
         """Take note that the shared scalars which are about to be loaded belong to so many weights, and no others."""
-        ages = self._step_in_use().update.ages
+        ages = self._step_in_use().grouping.ages
         ages.has_begun = True
         if self.algorithm_scalars and ages.founders > count:
             warn_of_inherited_age(fix)
@@ -174,10 +176,16 @@ class OptimizerState:
                 self.resume(weight, value.slots_beside - saved.refused)
             # A weight that has scalars of its own here, but shared them when it was saved, takes the shared values.
             for shared in set(saved.names) - saved.refused:
-                own = self._store.slots_of(weight).get(shared + PER_WEIGHT)
-                if own is not None and shared + PER_WEIGHT not in value.slots_beside:
-                    saved.copy_into(shared, own)
+                own = shared + PER_WEIGHT
+                is_due = own in self._store.slots_of(weight) or self._takes_over(shared, weight, value)
+                if is_due and own not in value.slots_beside:
+                    self._store.restore(own, value.sibling(shared), weight)
         self._store.restore(name, value, weight)
+
+    def _takes_over(self, scalar: str, weight: tf.Variable, value: _compat.SavedValue) -> bool:
+        """Whether a weight that shared this scalar of the algorithm is in a group now, and so will need its own."""
+        is_grouped = group_of(weight, self.spec.options.groups) is not None
+        return is_grouped and not self._store.is_the_steps(scalar) and is_founder_in(value.slots_beside)
 
     def former_names(self) -> Mapping[str, tuple[tf.Variable, str]]:
         """Return the weight and the slot behind each name that format 1 gave a slot under a mirrored strategy."""

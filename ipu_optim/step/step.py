@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import tensorflow as tf
 
 from ipu_optim import replicas
-from ipu_optim.spec import rate
 from ipu_optim.spec.specification import Spec
 from ipu_optim.step import accumulation, clipping
 from ipu_optim.step.counters import Counters
 from ipu_optim.step.gradients import Gradients
+from ipu_optim.step.grouping import Grouping, Part
+from ipu_optim.step.measuring import Measures
+from ipu_optim.step.readings import Reading, Readings, Supplied
 from ipu_optim.step.store import Store
 from ipu_optim.step.surroundings import Surroundings
-from ipu_optim.step.update import Update
 from ipu_optim.step.windows import CARRIER, Windows
 from ipu_optim.targets import Accumulation, Target, skipping
-
-Supplied = Mapping[str, Any]
-"""The last stage's outputs, by the names that the `outputs` option gives them."""
 
 
 class Setting(NamedTuple):
@@ -35,9 +33,9 @@ class Step:
 
     def __init__(self, spec: Spec, store: Store) -> None:
         options = self.options = spec.options
-        self._store = store
+        self._spec, self._store = spec, store
         self.counters = Counters(options, store)
-        self.update = Update(spec, store)
+        self.grouping = Grouping(spec, store)
         # To average by token count, the update needs the total over all micro-batches. A pipeline sums only
         # gradients, so each count is passed as the gradient of this dummy variable.
         self.carrier = store.scalar(CARRIER) if options.weighted else None
@@ -54,26 +52,29 @@ class Step:
             loss = tf.cast(loss, tf.float32) * self.counters.loss_scale()
         return loss
 
-    def function_for(self, weights: Sequence[tf.Variable], target: Target, outside: Accumulation | None = None) -> Any:
-        """Return the update of these weights, and create its state if need be. Do that outside any branch."""
+    def parts_for(
+        self, weights: Sequence[tf.Variable], target: Target, outside: Accumulation | None = None
+    ) -> list[Part]:
+        """Return the updates of these weights, and create their state if need be. Do that outside any branch."""
         options = self.options
         divisor = accumulation.divisor(options, accumulation.completed(options, outside))
         divides = tf.is_tensor(divisor) or divisor != 1 or options.gradient_dtype != "float32"
-        return self.update.function_for(weights, target, scales=bool(self.changes_loss or divides or options.clip_norm))
+        return self.grouping.parts_for(weights, target, scales=bool(self.changes_loss or divides or options.clip_norm))
 
     def apply(self, gradients: Gradients, supplied: Supplied, setting: Setting) -> tf.Operation:
         """Make one update from one replica's accumulated gradients."""
         options, (around, engine, global_steps) = self.options, setting
         target, how = around.target, accumulation.completed(options, around.accumulation)
+        parts = self.parts_for(gradients.weights, target, around.accumulation)
 
-        # Average over replicas, in one exchange. A rate from the last stage may come from each replica's data.
+        # Average over replicas, in one exchange. A rate or a step from the last stage may come from each one's data.
         gradients, shrunk_by = accumulation.for_exchange(gradients, options, how)
-        learning_rate = self._scheduled_rate(supplied)
+        read = Readings(self._spec, [part.group for part in parts], supplied, self.counters.metrics["applied_steps"])
         values = [*gradients.values, *([gradients.total] if options.weighted else [])]
-        if "learning_rate" in supplied or "global_step" in supplied:
-            *values, learning_rate = engine.mean([*values, learning_rate])
-        else:
-            values = engine.mean(values)
+        means = engine.mean([*values, *(read.values.values() if read.come_from_data else ())])
+        read.values.update(zip(list(read.values), means[len(values) :]))
+        values = means[: len(values)]
+        readings = read.by_group(self._rate_factor(engine), lambda value: _detached(value, around))
 
         # Unscale: so far only a factor, which waits for the clipping factor to save a pass over the gradients.
         scale = 1.0 if around.wrapper_scales else self.counters.loss_scale()
@@ -86,68 +87,74 @@ class Step:
         factor = shrunk_by / (scale * divisor)
 
         # Check. The norm is finite only if every element is, on every replica.
-        measured = options.skips or options.clip_norm
-        norm = factor * clipping.norm(*values, branch=not target.is_ipu) if measured else None
+        measures = Measures(parts, readings, values, factor, target)
+        norm = measures.norm() if options.measures_norm else None
         finite = tf.math.is_finite(norm) if options.skips else None
-        learning_rate = self._final_rate(learning_rate, setting)
-        usable_rate = (
-            tf.math.is_finite(learning_rate) if options.skips and (supplied or options.rate_is_foreign) else None
-        )
-        conditions = [c for c in (finite, informative, usable_rate) if c is not None]
-        applied = tf.reduce_all(conditions) if conditions else None
+        modest = norm <= read.limit(options.skip_norm) if options.skip_norm else None
+        applied = _all_of(finite, informative, modest, *(read.usable(readings) if options.skips else ()))
 
         # Clip, and update.
         if options.clip_norm:
-            factor = factor * clipping.shrinkage(norm, options.clip_norm)
-        function = self.function_for(gradients.weights, target, around.accumulation)
-        update = self._sparing_the_idle(
-            lambda: function(learning_rate, tf.convert_to_tensor(factor), *values), gradients._replace(values=values)
-        )
-        done = update() if applied is None else target.only_if(applied, update, function.captured_inputs)
+            factor = factor * clipping.shrinkage(norm, read.limit(options.clip_norm))
+        gradients, factor = gradients._replace(values=values), tf.convert_to_tensor(factor)
+        done = [self._update(part, readings[part.group], gradients, factor, applied, target) for part in parts]
 
-        # Count.
+        # Count. A spike says nothing about the scale, but an overflow does.
+        reports = {**measures.reports(), **({} if norm is None else {"gradient_norm": norm})}
+        if not options.dynamic_scale:  # A checkpoint may have brought another run's scale.
+            reports["loss_scale"] = scale
         rescales = options.dynamic_scale and not around.wrapper_scales
-        sizes = self._steering(values, accumulation.multiple(how) / shrunk_by, target) if rescales else []
-        with tf.control_dependencies([done, *sizes]):
-            counted = self.counters.count(applied, learning_rate, norm, global_steps, target)
+        sizes = self._steering(measures, accumulation.multiple(how) / shrunk_by, target) if rescales else []
+        if rescales and modest is not None:
+            informative = _all_of(informative, modest | ~tf.math.is_finite(norm))
+        with tf.control_dependencies([*done, *sizes, *filter(tf.is_tensor, reports.values())]):
+            counted = self.counters.count(applied, reports, [*global_steps, *self.grouping.steps], target)
             counted += self.counters.rescale(scale, finite, informative, *sizes) if rescales else []
         return tf.group(counted)
 
-    def _steering(self, values: Sequence[tf.Tensor], multiple: Any, target: Target) -> list[tf.Tensor]:
-        """Return what a scale goes by besides overflow. `values` are `multiple` times the scaled mean gradient."""
+    def _update(
+        self, part: Part, reading: Reading, gradients: Gradients, factor: tf.Tensor, applied: Any, target: Target
+    ) -> Any:
+        """Update one group's weights, unless the update is skipped or they are still frozen."""
+        update = self._sparing_the_idle(
+            lambda: part.function(reading.rate, factor, *reading.changing.values(), *part.pick(gradients.values)),
+            gradients._replace(weights=part.pick(gradients.weights), values=part.pick(gradients.values)),
+        )
+        condition = applied if reading.started is None else _all_of(applied, reading.started)
+        return update() if condition is None else target.only_if(condition, update, part.function.captured_inputs)
+
+    def _steering(self, measures: Measures, multiple: Any, target: Target) -> list[tf.Tensor]:
+        """Return what a scale goes by besides overflow. The gradients are `multiple` times the scaled mean."""
         auto = self.options.auto_scale
         if not auto:
             target.require_visible_overflow()
             return []
-        return [clipping.share_above(values, auto.edge * multiple), self.counters.metrics["applied_steps"].read_value()]
+        return [measures.share_above(auto.edge * multiple), self.counters.metrics["applied_steps"].read_value()]
 
     def _sparing_the_idle(self, update: Callable[[], tf.Tensor], gradients: Gradients) -> Callable[[], tf.Tensor]:
         """A weight that had no gradient in a whole window keeps its value and its state."""
-        if not gradients.idle:
-            return update
         value_of, guarded = dict(zip(map(id, gradients.weights), gradients.values)), []
-        for weight in gradients.idle:
+        for weight in (weight for weight in gradients.idle if id(weight) in value_of):
             had_one = tf.reduce_any(tf.not_equal(value_of[id(weight)], 0))
             guarded += [(had_one, variable.handle) for variable in (weight, *self._store.slots_of(weight).values())]
-        return lambda: skipping.by_selection(update, guarded)
+        return (lambda: skipping.by_selection(update, guarded)) if guarded else update
 
-    def _scheduled_rate(self, supplied: Supplied) -> tf.Tensor:
+    def _rate_factor(self, engine: replicas.Replicas) -> Any:
         options = self.options
-        if "learning_rate" in supplied:
-            value = tf.cast(supplied["learning_rate"], tf.float32)
-        else:
-            step = supplied.get("global_step", self.counters.metrics["applied_steps"])
-            step = tf.convert_to_tensor(step)
-            value = rate.on_device(options, step + options.first_step if options.first_step else step)
-        return tf.convert_to_tensor(value) if value.shape == () else tf.reshape(value, [])
+        if not options.replicas and options.scale_learning_rate == "none":
+            return None
+        count = replicas.checked_count(engine, options.replicas)
+        return count ** {"none": 0.0, "linear": 1.0, "sqrt": 0.5}[options.scale_learning_rate]
 
-    def _final_rate(self, value: tf.Tensor, setting: Setting) -> tf.Tensor:
-        options, (around, engine, _) = self.options, setting
-        if options.replicas or options.scale_learning_rate != "none":
-            count = replicas.checked_count(engine, options.replicas)
-            value = value * count ** {"none": 0.0, "linear": 1.0, "sqrt": 0.5}[options.scale_learning_rate]
-        if around.accumulation and around.accumulation.shards_state and value.op.type != "Const":
-            # To shard a weight's state, the compiler gathers the arithmetic around it into a cluster. With LAMB's
-            # norms that would swallow the schedule, and a cluster cannot hand a scalar on. A mean stops it there.
-            value = around.target.replica_mean(value)
-        return value
+
+def _all_of(*conditions: tf.Tensor | None) -> tf.Tensor | None:
+    given = [condition for condition in conditions if condition is not None]
+    return tf.reduce_all(given) if given else None
+
+
+def _detached(value: tf.Tensor, around: Surroundings) -> tf.Tensor:
+    if around.accumulation and around.accumulation.shards_state and value.op.type != "Const":
+        # To shard a weight's state, the compiler gathers the arithmetic around it into a cluster. With LAMB's
+        # norms that would swallow the schedule, and a cluster cannot hand a scalar on. A mean stops it there.
+        return around.target.replica_mean(value)
+    return value

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -17,12 +17,12 @@ from ipu_optim.step import (
     fusion,
     master_weights,
     moving_average,
-    patterns,
     rule,
     variables,
     windows,
 )
 from ipu_optim.step.ages import Ages
+from ipu_optim.step.decay import Decay
 from ipu_optim.step.rule import UpdateRule
 from ipu_optim.step.store import Store
 from ipu_optim.targets import Target
@@ -31,43 +31,42 @@ MASTER = variables.MASTER_SUFFIX[1:]
 
 
 class Update:
-    """Traces the update once per set of weights, and calls that function from then on.
+    """Traces the update of one group, or of the rest, once per set of weights, and calls that function from then on.
 
     An optimizer takes its rate as a tensor when it is built, and owns its state. Tracing it once is what
     lets any optimizer keep that state when the program around it is traced again.
     """
 
-    def __init__(self, spec: Spec, store: Store) -> None:
+    def __init__(self, spec: Spec, store: Store, ages: Ages, averaged_steps: tf.Variable | None, prefix: str) -> None:
+        """`prefix` sets a group's state apart, where that is not kept per weight."""
         self._spec, self._options, self._store = spec, spec.options, store
-        self.ages = Ages()
+        self._ages, self._averaged_steps, self._prefix = ages, averaged_steps, prefix
         self._functions: dict[tuple[Any, ...], Any] = {}
         self._first_optimizer: Any = None
+        self._first_weights: set[int] = set()
         self._other_state: dict[str, tf.Variable] = {}
-        self._weights: dict[int, tf.Variable] = {}
-        if spec.options.moving_average:
-            self._averaged_steps = store.scalar("averaged_steps", dtype=tf.int32)
-
-    @property
-    def weights(self) -> list[tf.Variable]:
-        return list(self._weights.values())
 
     def function_for(self, weights: Sequence[tf.Variable], target: Target, *, scales: bool) -> Any:
-        """Return a concrete function of the rate, the factor that makes gradients true, and the gradients.
+        """Return a concrete function of the rate, a factor, the options that change, and the gradients.
 
-        This creates the state if need be. Unless it `scales`, the function takes the factor for 1.
+        The factor makes the gradients true. Unless it `scales`, the function takes it for 1. This creates the state
+        if need be.
         """
-        late = [weight for weight in weights if self.ages.is_late(weight)]
+        late = [weight for weight in weights if self._ages.is_late(weight)]
         key = (type(target), scales, tuple(map(id, weights)), tuple(map(id, late)))
         if key not in self._functions:
-            self.ages.settle(late)
-            self._weights.update((id(weight), weight) for weight in weights)
-            self._check_patterns()
+            self._ages.settle(late)
+            self._first_weights = self._first_weights or set(map(id, weights))
+            names = list(self._spec.changing)
 
-            def update(rate: tf.Tensor, factor: tf.Tensor, *gradients: tf.Tensor) -> tf.Tensor:
-                self._trace(rate, factor if scales else None, gradients, weights, target)
+            def update(rate: tf.Tensor, factor: tf.Tensor, *values: tf.Tensor) -> tf.Tensor:
+                changing, gradients = dict(zip(names, values)), values[len(names) :]
+                with building.needing_numbers(self._spec):
+                    self._trace(rate, factor if scales else None, changing, gradients, weights, target)
                 return tf.constant(True)
 
-            specs = [tf.TensorSpec([])] * 2 + [tf.TensorSpec(w.shape, self._options.gradient_dtype) for w in weights]
+            specs = [tf.TensorSpec([])] * (2 + len(names))
+            specs += [tf.TensorSpec(weight.shape, self._options.gradient_dtype) for weight in weights]
             self._functions[key] = tf.function(update, autograph=False).get_concrete_function(*specs)
         return self._functions[key]
 
@@ -75,24 +74,30 @@ class Update:
         self,
         rate: tf.Tensor,
         factor: tf.Tensor | None,
+        changing: Mapping[str, tf.Tensor],
         gradients: Sequence[tf.Tensor],
         weights: Sequence[tf.Variable],
         target: Target,
     ) -> None:
+        decay = Decay(self._spec, rate, changing)
+        another = functools.partial(self._optimizer, rate, changing, target)
+
         def true_gradient(gradient: tf.Tensor, weight: tf.Variable) -> tf.Tensor:
-            return self._decayed(clipping.scale_and_clip(gradient, factor, self._options), weight)
+            return decay.added_to(clipping.scale_and_clip(gradient, factor, self._options), weight)
 
         _compat.forget_variable_names()
         # Under a strategy, get_variable would give weights of one name the same state.
         unshared = tf.compat.v1.VariableScope(False, tf.compat.v1.get_variable_scope().name, use_resource=True)
         scope = tf.compat.v1.variable_scope(unshared, auxiliary_name_scope=False)
         with scope, variables.creating_state() as created, tf.variable_creator_scope(self._reusing_state()):
-            optimizer = self._optimizer(rate, target)
+            optimizer = another()
             copies = [self._updated_copy(weight, isinstance(optimizer, UpdateRule)) for weight in weights]
             averages = self._averages(weights)
-            for each, positions in self._by_age(optimizer, weights, lambda: self._optimizer(rate, target)):
+            for each, positions in self._by_age(optimizer, weights, another):
                 prepare = fusion.deferred(each, true_gradient) if fusion.is_possible(target) else true_gradient
-                each.apply_gradients([(prepare(gradients[i], copies[i]), copies[i]) for i in positions])
+                pairs = [(prepare(gradients[i], copies[i]), copies[i]) for i in positions]
+                decay.decouple(each, [copy for _, copy in pairs])
+                each.apply_gradients(pairs)
             for weight, copy, constraint in zip(weights, copies, _compat.keras_constraints(weights)):
                 if copy is not weight:  # The optimizer applies only that of the variable that it updates.
                     constraint = constraint or weight.constraint
@@ -103,7 +108,9 @@ class Update:
             self._advance(averages, weights, copies)
             # Still with any strategy hidden, under which an optimizer would look its slots up by other keys.
             self._adopt(optimizer, weights, copies, created)
-        if not building.updates_each_weight_alone(optimizer) and any(map(self.ages.is_late, weights)):
+        # A group has such state to itself, so only those who join the group later are too young for it.
+        young = set(map(id, weights)) - self._first_weights if self._prefix else any(map(self._ages.is_late, weights))
+        if young and not building.updates_each_weight_alone(optimizer):
             self._warn_of_shared_scalars()
 
     def _warn_of_shared_scalars(self) -> None:
@@ -115,8 +122,8 @@ class Update:
             )
             warnings.warn(message, ConfigWarning, stacklevel=2)
 
-    def _optimizer(self, rate: tf.Tensor, target: Target) -> building.Optimizer:
-        optimizer = building.build(self._spec, rate, target)
+    def _optimizer(self, rate: tf.Tensor, changing: Mapping[str, tf.Tensor], target: Target) -> building.Optimizer:
+        optimizer = building.build(self._spec, rate, changing, target)
         self._first_optimizer = self._first_optimizer or optimizer
         _compat.share_state(self._first_optimizer, optimizer)
         return optimizer
@@ -127,7 +134,7 @@ class Update:
         """Return optimizers with the positions of their weights: one for the founders, and one for each latecomer."""
         ages = rule.has_scalars(shared) if isinstance(shared, UpdateRule) else True
         splits = ages and building.updates_each_weight_alone(shared)
-        late = [i for i, weight in enumerate(weights) if splits and self.ages.is_late(weight)]
+        late = [i for i, weight in enumerate(weights) if splits and self._ages.is_late(weight)]
         founders = sorted(set(range(len(weights))) - set(late))
         groups = [(shared, founders)] if founders else []
         for position in late:
@@ -138,11 +145,6 @@ class Update:
     def _own_scalar(self, weight: tf.Variable, name: str, initial: Any) -> tf.Variable:
         value = tf.convert_to_tensor(initial() if callable(initial) else initial)
         return self._store.own_scalar(weight, name, tf.get_static_value(value), value.dtype)
-
-    def _check_patterns(self) -> None:
-        names = [variables.name_of(weight) for weight in self.weights]
-        for key, given in self._spec.patterns.items():
-            patterns.warn_of_unmatched(key, given, names)
 
     def _reusing_state(self) -> Callable[..., tf.Variable]:
         """Return a creator that gives a later trace the variables that an optimizer made without `Optimizer`'s help."""
@@ -164,12 +166,6 @@ class Update:
         master.assign(master_weights.current(master, weight) if keep else tf.cast(weight, tf.float32), read_value=False)
         return master
 
-    def _decayed(self, gradient: tf.Tensor, weight: tf.Variable) -> tf.Tensor:
-        decay, excluded = self._options.weight_decay, self._options.exclude_from_weight_decay
-        if not decay or self._spec.algorithm.decays or patterns.matches(variables.name_of(weight), excluded):
-            return gradient
-        return gradient + decay * tf.cast(weight, tf.float32)
-
     def _averages(self, weights: Sequence[tf.Variable]) -> list[tf.Tensor]:
         """Read the moving averages before the update, since a weight's first value is where its own starts."""
         if not self._options.moving_average:
@@ -186,7 +182,6 @@ class Update:
             for average, weight, copy in zip(averages, weights, copies):
                 value = average + share * (tf.cast(copy, tf.float32) - average)
                 self._store.slot(weight, moving_average.SLOT).assign(value, read_value=False)
-            self._averaged_steps.assign_add(1, read_value=False)
 
     def _adopt(
         self,
@@ -216,4 +211,4 @@ class Update:
             else:
                 while name in self._other_state or self._store.is_the_steps(name):
                     name += "_"
-                self._other_state[name] = self._store.adopt(name, variable)
+                self._other_state[name] = self._store.adopt(self._prefix + name, variable)

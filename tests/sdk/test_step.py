@@ -47,6 +47,7 @@ def test_every_optimizer_with_replicas_and_an_overflow(sdk, mode, name):
 
 
 EPOCHS = {"num_examples": 8, "batch_size": 4}
+FALLING = {"schedule": "cosine", "initial": 0.5, "decay_steps": 5, "minimum": 0.01}
 OPTIONS = {
     "schedule": {"learning_rate": {"schedule": "cosine", "initial": 0.1}, "total_steps": 5, "warmup_steps": 1},
     "epochs": {"learning_rate": 0.1, "warmup": {"epochs": 2}, "first_step": 1, **EPOCHS},
@@ -56,12 +57,24 @@ OPTIONS = {
     "decay": {"weight_decay": 0.1, "exclude_from_weight_decay": ["w1"], "var_list": ["w"]},
     "precision": {"master_weights": True, "state_dtype": "float16", "outline_updates": True},
     "average": {"moving_average": 0.5, "skip_nonfinite": True, "stall_after": 1},
+    "changing": {
+        **dict.fromkeys(["weight_decay", "l2_regularization", "beta1", "clip_norm"], FALLING),
+        "loss_scale": {"schedule": "stepwise", "boundaries": [0], "values": [8, 512]},
+        "decoupled_decay": True,
+    },
+    "groups": {
+        "groups": [
+            {"name": "late", "match": "w0", "start_step": 1, "learning_rate_scale": 0.5, "decay_with_rate": False},
+            {"match": "w1", "optimizer": "sgdm", "learning_rate": FALLING},
+        ],
+        **{"weight_decay": 0.1, "decay_with_rate": True, "clip_norm": 0.5, "skip_norm": 100, "loss_scale": "auto"},
+    },
 }
 
 
 def test_every_option_is_tested_here():
     in_own_tests = {"outputs", "global_step", "gradient_accumulation_count", "gradient_dtype"}
-    assert in_own_tests.union(*OPTIONS.values()) == {field.name for field in dataclasses.fields(Options)}
+    assert in_own_tests.union(*OPTIONS.values()) - {"beta1"} == {field.name for field in dataclasses.fields(Options)}
 
 
 @pytest.mark.parametrize("case", OPTIONS)

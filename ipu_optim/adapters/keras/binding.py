@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from typing import Any, Iterable, Mapping
+from typing import Any, Callable, Iterable, Mapping
 
 import tensorflow as tf
 
@@ -102,6 +102,8 @@ class Binding:
         if tf.is_tensor(factor) or factor != 1:
             pairs = [(_times(gradient, factor), weight) for gradient, weight in pairs]
         supplied = {"learning_rate": self.rate_at(self.iterations)}
+        if self._state.spec.reads_more_than_the_rate:
+            supplied["global_step"] = tf.convert_to_tensor(self.iterations)
         done = applying.apply_gradients(self._state, pairs, supplied, self.iterations, around, expects_mean=True)
         self.saved.after_update()
         self._last_weights = [_compat.unwrap(weight) for _, weight in pairs]
@@ -125,8 +127,7 @@ class Binding:
         config = self.function.to_config()
         if self.rate_variable is not None:
             config["learning_rate"] = float(read(self.rate_variable))
-        elif isinstance(config["learning_rate"], keras.optimizers.schedules.LearningRateSchedule):
-            config["learning_rate"] = keras.optimizers.schedules.serialize(config["learning_rate"])
+        config = _with_schedules(config, _serialized)
         for key, value in config.items():
             if any(callable(item) or _compat.is_variable(item) for item in tf.nest.flatten(value)):
                 problem = "a saved model cannot hold it. Give it as plain data, or save with model.save_weights()."
@@ -136,10 +137,28 @@ class Binding:
 
 def spec_from(config: Mapping[str, Any]) -> Spec:
     """Undo `Binding.get_config`."""
-    options = dict(config)
-    if isinstance(options["learning_rate"], Mapping) and "class_name" in options["learning_rate"]:
-        options["learning_rate"] = keras.optimizers.schedules.deserialize(options["learning_rate"])
-    return Spec.from_config(options)
+    return Spec.from_config(_with_schedules(config, _deserialized))
+
+
+def _with_schedules(config: Mapping[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
+    """Convert each option that may be one of Keras's schedules, also in groups."""
+
+    def converted(value: Any) -> Any:
+        if isinstance(value, list):
+            return [_with_schedules(item, convert) if isinstance(item, Mapping) else item for item in value]
+        return convert(value)
+
+    return {key: converted(value) for key, value in config.items()}
+
+
+def _serialized(value: Any) -> Any:
+    schedules = keras.optimizers.schedules
+    return schedules.serialize(value) if isinstance(value, schedules.LearningRateSchedule) else value
+
+
+def _deserialized(value: Any) -> Any:
+    is_schedule = isinstance(value, Mapping) and "class_name" in value
+    return keras.optimizers.schedules.deserialize(value) if is_schedule else value
 
 
 def _times(gradient: Any, factor: Any) -> Any:

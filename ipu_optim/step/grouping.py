@@ -1,0 +1,119 @@
+"""Which group each weight belongs to, and the update of each. None stands for the rest, with the factory's options."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, NamedTuple, Sequence
+
+import tensorflow as tf
+
+from ipu_optim.errors import ConfigWarning
+from ipu_optim.spec.groups import Group
+from ipu_optim.spec.specification import Spec
+from ipu_optim.step import patterns, variables
+from ipu_optim.step.ages import Ages
+from ipu_optim.step.store import Store
+from ipu_optim.step.update import Update
+from ipu_optim.targets import Target
+
+
+class Part(NamedTuple):
+    """One group's share of an update."""
+
+    group: Group | None
+    positions: Sequence[int]
+    """Those of its weights, among all that are updated."""
+    function: Any
+
+    def pick(self, items: Sequence[Any]) -> list[Any]:
+        return [items[position] for position in self.positions]
+
+
+class Grouping:
+    def __init__(self, spec: Spec, store: Store) -> None:
+        self._spec, self._groups = spec, spec.options.groups
+        self._weights: dict[int, tf.Variable] = {}
+        self._splits: dict[tuple[int, ...], dict[Group | None, list[int]]] = {}
+        self._offered: dict[int, tf.Variable] = {}
+        self._group_of: dict[int, Group | None] = {}
+        self.ages = Ages(self._is_grouped)
+        averaged = store.scalar("averaged_steps", dtype=tf.int32) if spec.options.moving_average else None
+        self.steps = [] if averaged is None else [averaged]
+        """The counters that the updates read, and that each applied one must advance."""
+        self._updates = {
+            group: Update(spec.of(group), store, self.ages, averaged, f"{group.name or group.key}/" if group else "")
+            for group in (None, *self._groups)
+        }
+
+    @property
+    def weights(self) -> list[tf.Variable]:
+        """All for which an update was built."""
+        return list(self._weights.values())
+
+    def parts_for(self, weights: Sequence[tf.Variable], target: Target, *, scales: bool) -> list[Part]:
+        """Return the update of each group that has some of these weights, and create its state if need be."""
+        key = tuple(map(id, weights))
+        if key not in self._splits:
+            self._splits[key] = positions = _positions(weights, self._groups)
+            self._group_of.update((key[i], group) for group in positions for i in positions[group])
+            self._weights.update(zip(key, weights))
+            self._check_patterns()
+        return [
+            Part(
+                group,
+                positions,
+                self._updates[group].function_for([weights[i] for i in positions], target, scales=scales),
+            )
+            for group, positions in self._splits[key].items()
+        ]
+
+    def warn_of_unmatched(self, weights: Sequence[tf.Variable]) -> None:
+        """Warn of groups that take none of the weights that have trained so far, with these."""
+        if not self._groups or self._offered.keys() >= set(map(id, weights)):
+            return
+        self._offered.update((id(weight), weight) for weight in weights)
+        weights = list(self._offered.values())
+        taken, names = _positions(weights, self._groups), [variables.name_of(weight) for weight in weights]
+        for group in self._groups:
+            if group in taken:
+                patterns.warn_of_unmatched(f"{group.key}.match", group.patterns, names)
+                continue
+            if any(_fits(weight, group) for weight in weights):
+                problem = "matches only weights that earlier groups have taken. A weight goes to the first that fits."
+            else:
+                problem = f"matches none of the weights that train, such as {', '.join(names[:5])}."
+            warnings.warn(f"{group.title} {problem}", ConfigWarning, stacklevel=2)
+
+    def _is_grouped(self, weight: tf.Variable) -> bool:
+        return (
+            self._group_of[id(weight)] if id(weight) in self._group_of else group_of(weight, self._groups)
+        ) is not None
+
+    def _check_patterns(self) -> None:
+        """The factory's patterns are held against all weights, and those that a group sets against its own."""
+        for group in (None, *self._groups):
+            own = [w for key, w in self._weights.items() if group is None or self._group_of[key] is group]
+            for key, given in self._spec.of(group).patterns.items():
+                if own and (group is None or key in group.stated):
+                    names = [variables.name_of(weight) for weight in own]
+                    patterns.warn_of_unmatched(f"{group.key}.{key}" if group else key, given, names)
+
+
+def group_of(weight: tf.Variable, groups: Sequence[Group]) -> Group | None:
+    return next((group for group in groups if _fits(weight, group)), None)
+
+
+def _positions(weights: Sequence[tf.Variable], groups: Sequence[Group]) -> dict[Group | None, list[int]]:
+    """Return where the weights of each group are, if it has any: first the rest, then the groups in their order."""
+    found: dict[Group | None, list[int]] = {group: [] for group in (None, *groups)}
+    for group in groups:
+        for pattern in group.patterns:  # One that needs a process of its own gets one for all names.
+            patterns.matching([variables.name_of(weight) for weight in weights], pattern, f"{group.key}.match")
+    for position, weight in enumerate(weights):
+        found[group_of(weight, groups)].append(position)
+    return {group: positions for group, positions in found.items() if positions}
+
+
+def _fits(weight: tf.Variable, group: Group) -> bool:
+    listed = any(item is weight for item in group.match)
+    return listed or patterns.matches(variables.name_of(weight), group.patterns, f"{group.key}.match")
