@@ -14,7 +14,7 @@ from ipu_optim._compat.keras import IS_KERAS_3, keras
 from ipu_optim.cpu.keras import layers, optimizers
 from ipu_optim.cpu.keras.optimizers import ALSGradientAccumulationOptimizer, ALSOptimizer
 from tests.cpu.programs import refused
-from tests.harness import Runner
+from tests.harness import Runner, configure
 
 FAMILIES = list(dict.fromkeys(filter(None, [keras.optimizers, wrapped.version_2])))
 SGD = FAMILIES[-1].SGD
@@ -230,3 +230,59 @@ def test_a_layer_captures_its_gradients_also_after_saving(kind, expected, tmp_pa
             loss = tf.reduce_sum(model(tf.constant([[2.0]])) * [3, 5])
         assert tape.gradient(loss, model.trainable_weights)[0].numpy().tolist() == [[6, 0]]
         assert {tag: found[0].numpy().tolist() for tag, found in tape.captured_gradients.items()} == expected
+
+
+def model_with(optimizer, *, staged=False, count=1, **options):
+    """Two float16 weights of 1, so that each gradient is the input. Only the activation between them is captured."""
+    dense = [keras.layers.Dense(1, use_bias=False, kernel_initializer="ones", dtype="float16") for _ in range(2)]
+    model = keras.Sequential([keras.Input([1]), layers.CaptureUpstreamGradients(dense[0]), dense[1]])
+    if staged:
+        model.set_pipeline_stage_assignment([0, 1])
+        model.set_pipelining_options(count)
+    elif count > 1:
+        model.set_gradient_accumulation_options(count, **options)
+    model.compile(optimizer, lambda _, y: tf.cast(y, tf.float32), steps_per_execution=count)
+    return model
+
+
+def fit(model, batches):
+    data = np.ones([batches, 1], np.float32)
+    model.fit(data, data, batch_size=1, verbose=0)
+    return [weight.item() for weight in model.get_weights()]
+
+
+@pytest.mark.parametrize(("staged", "count"), [(False, 1), (False, 4), (True, 4)])
+def test_fit_scales_unscales_and_counts_captured_gradients(staged, count):
+    configure(1 + staged)
+    with ipu.ipu_strategy.IPUStrategy().scope():
+        model = model_with(ALSOptimizer(SGD(0.25 / count), 8, 2, histogram_bin_edge=5), staged=staged, count=count)
+        assert fit(model, count) == [0.75, 0.75]
+        assert model.optimizer.histogram.numpy().tolist() == [0, 3]
+        np.testing.assert_allclose(fit(model, 2 * count), [0.75**3] * 2)
+        assert float(model.optimizer.loss_scaling_factor) == 4
+
+
+def test_a_stock_optimizer_passes_over_captured_gradients():
+    configure(1)
+    with ipu.ipu_strategy.IPUStrategy().scope():
+        assert fit(model_with(keras.optimizers.SGD(0.25)), 1) == [0.75, 0.75]
+
+
+def test_fit_can_accumulate_with_the_keras_wrapper():
+    configure(1)
+    with ipu.ipu_strategy.IPUStrategy().scope():
+        model = model_with(SGD(0.125, clipvalue=0.5), count=2, use_v2_gradient_accumulation_optimizer=True)
+        with pytest.warns(IpuWarning, match="erases the clipvalue"):
+            assert fit(model, 4) == [0.75**2] * 2
+
+
+def test_a_checkpoint_has_the_scale_and_the_slots(tmp_path):
+    configure(1)
+    path = str(tmp_path / ("model.weights.h5" if IS_KERAS_3 else "model"))
+    with ipu.ipu_strategy.IPUStrategy().scope():
+        first, second = (model_with(ALSOptimizer(SGD(0.125, 0.5), 1, 1)) for _ in range(2))
+        fit(first, 3), fit(second, 1)
+        first.save_weights(path)
+        second.load_weights(path)
+        assert fit(second, 2) == fit(first, 2)
+        assert float(second.optimizer.loss_scaling_factor) == 32

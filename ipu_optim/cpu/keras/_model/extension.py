@@ -26,6 +26,8 @@ class Extension:
     was_called: bool = False
     has_looked_for_stages: bool = False
     programs: dict[str, Any] = field(default_factory=dict)
+    accumulator: tuple[Any, Any] = (None, None)
+    """The arguments of any Keras optimizer that accumulates for `fit`, and that one. It must outlast a trace."""
     metric_resets: int = 0
 
     def change(self, **settings: Any) -> None:

@@ -13,6 +13,7 @@ from ipu_optim._compat import keras_loops
 from ipu_optim._compat.keras import IS_KERAS_3
 from ipu_optim.cpu import loops
 from ipu_optim.cpu._engine import arithmetic, markers, system, verdict
+from ipu_optim.cpu.eager.backprop import GradientCaptureContext
 from ipu_optim.cpu.ipu_infeed_queue import IPUInfeedQueue
 from ipu_optim.cpu.ipu_outfeed_queue import IPUOutfeedQueue
 from ipu_optim.cpu.keras._model import stages, tracing, training
@@ -161,7 +162,10 @@ class Program:
             return [loss, *flat] if trains else flat
 
         def optimizer_function(loss: tf.Tensor, *_: Any) -> Any:
-            return pipelining_ops.OptimizerFunctionOutput(training.Shim(model), loss)
+            with GradientCaptureContext() as context:  # It collects until the pipeline has read it.
+                return pipelining_ops.OptimizerFunctionOutput(
+                    training.Shim(model), loss, gradient_capture_context=context
+                )
 
         mask = [True]  # How many metrics there are only shows in the last stage.
         keywords = known_keywords(settings.pipelining_kwargs, pipelining_ops.pipeline, "set_pipelining_options")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from typing import Any, Sequence
 
@@ -11,6 +12,8 @@ from ipu_optim import _compat
 from ipu_optim._compat import keras_loops
 from ipu_optim._compat.keras import IS_KERAS_3
 from ipu_optim.cpu._engine import dataflow
+from ipu_optim.cpu.eager.backprop import GradientCaptureContext
+from ipu_optim.cpu.keras import optimizers
 from ipu_optim.cpu.keras._model.extension import extension_of
 from ipu_optim.cpu.keras._model.settings import known_keywords
 from ipu_optim.cpu.optimizers import GradientAccumulationOptimizerV2
@@ -22,16 +25,17 @@ NO_LOSS = "{} has no loss. Give compile one, and give fit the targets that it ne
 class Shim(tf.compat.v1.train.Optimizer):
     """A model's optimizer as one of version 1, which pipelines and the accumulating wrapper take."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, wrapper: Any = None) -> None:
         super().__init__(use_locking=False, name="keras")
-        self._model = model
+        self._model, self._optimizer = model, wrapper or model.optimizer
+        self.supports_captured_grads = _takes_captured_gradients(self._optimizer)
 
     def compute_gradients(self, loss: tf.Tensor, var_list: Any = None, **_: Any) -> list[tuple[Any, tf.Variable]]:
         self._weights = weights = list(self._model.trainable_weights)
         if loss is None:
             raise ValueError(NO_LOSS.format(self._model.name))
         try:
-            gradients = _gradients(self._model.optimizer, loss, weights)
+            gradients = _gradients(self._optimizer, loss, weights)
         except ValueError:
             used = [w for w, g in zip(weights, tf.gradients(loss, _plain(weights))) if g is not None]
             if extension_of(self._model).has_options or len(used) in (0, len(weights)):
@@ -39,14 +43,22 @@ class Shim(tf.compat.v1.train.Optimizer):
             unused = ", ".join(w.name for w in weights if not any(w is each for each in used))
             message = f"The loss does not depend on {unused}, which Graphcore's Keras refuses. Freeze or remove them."
             warnings.warn(message, IpuWarning, stacklevel=2)
-            self._weights, gradients = used, _gradients(self._model.optimizer, loss, used)
+            self._weights, gradients = used, _gradients(self._optimizer, loss, used)
         return list(zip(gradients, _plain(self._weights)))
 
     @_compat.unannotated
-    def apply_gradients(self, grads_and_vars: Any, global_step: Any = None, name: str | None = None) -> Any:
+    def apply_gradients(
+        self, grads_and_vars: Any, global_step: Any = None, name: str | None = None, captured_grads: Any = None
+    ) -> Any:
         if self._weights:
-            self._model.optimizer.apply_gradients([(g, w) for (g, _), w in zip(grads_and_vars, self._weights)])
+            captured = {"captured_grads": captured_grads} if captured_grads and self.supports_captured_grads else {}
+            self._optimizer.apply_gradients([(g, w) for (g, _), w in zip(grads_and_vars, self._weights)], **captured)
         return tf.no_op()  # A traced function runs each of its assignments, in their order.
+
+
+def _takes_captured_gradients(optimizer: Any) -> bool:
+    declares_them = "captured_grads" in inspect.getfullargspec(optimizer.apply_gradients).kwonlyargs
+    return bool(getattr(optimizer, "supports_captured_grads", declares_them))
 
 
 def _plain(weights: Sequence[Any]) -> list[tf.Variable]:
@@ -76,18 +88,36 @@ def loss_and_logs(model: Any, x: Any, y: Any, predicted: Any, weight: Any, train
 
 def train_step(model: Any, batch: Any, count: int) -> Any:
     """Take one micro-batch of a model that has no stages, and update at every `count`th. Return the logs."""
-    if count == 1 and not any(hasattr(model.optimizer, name) for name in ("get_gradients", "get_grads")):
-        return model.train_step(batch)
-    optimizer, settings = Shim(model), extension_of(model).settings
-    if count > 1:
-        wrapper = GradientAccumulationOptimizerV2
-        keywords = known_keywords(
-            settings.gradient_accumulation_optimizer_kwargs, wrapper, "set_gradient_accumulation_options"
-        )
-        optimizer = wrapper(
-            optimizer, count, reduction_method=settings.gradient_accumulation_reduction_method, **keywords
-        )
-    x, y, weight = keras_loops.unpacked(batch)
-    loss, logs = loss_and_logs(model, x, y, keras_loops.forward(model, x, True), weight, True)
-    optimizer.apply_gradients(optimizer.compute_gradients(loss))
+    optimizer = Shim(model) if count == 1 else _accumulating(model, count)
+    is_stock = not any(hasattr(model.optimizer, name) for name in ("get_gradients", "get_grads"))
+    with GradientCaptureContext() as context:
+        if count == 1 and is_stock and not optimizer.supports_captured_grads:
+            return model.train_step(batch)
+        x, y, weight = keras_loops.unpacked(batch)
+        loss, logs = loss_and_logs(model, x, y, keras_loops.forward(model, x, True), weight, True)
+        pairs = optimizer.compute_gradients(loss)
+    captured = {"captured_grads": context.captured_gradients} if isinstance(optimizer, Shim) else {}
+    optimizer.apply_gradients(pairs, **captured)
     return logs
+
+
+def _accumulating(model: Any, count: int) -> Any:
+    extension = extension_of(model)
+    settings = extension.settings
+    keywords = known_keywords(
+        settings.gradient_accumulation_optimizer_kwargs,
+        GradientAccumulationOptimizerV2,
+        "set_gradient_accumulation_options",
+    )
+    keywords = {**keywords, "reduction_method": settings.gradient_accumulation_reduction_method}
+    is_als = isinstance(model.optimizer, optimizers.ALSOptimizer)
+    if not (is_als or settings.use_v2_gradient_accumulation_optimizer):
+        return GradientAccumulationOptimizerV2(Shim(model), count, **keywords)
+    if hasattr(model.optimizer, "get_grads"):
+        raise ValueError("use_v2_gradient_accumulation_optimizer needs a Keras optimizer. Turn it off.")
+    wrapper = optimizers.ALSGradientAccumulationOptimizer if is_als else optimizers.GradientAccumulationOptimizer
+    arguments = model.optimizer, count, keywords
+    if extension.accumulator[0] != arguments:
+        with tf.init_scope():
+            extension.accumulator = arguments, wrapper(model.optimizer, count, **keywords)
+    return Shim(model, extension.accumulator[1])

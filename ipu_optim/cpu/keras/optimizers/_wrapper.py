@@ -7,6 +7,7 @@ from typing import Any, Iterable, Mapping, NoReturn, Sequence, TypeVar
 
 import tensorflow as tf
 
+from ipu_optim import _compat
 from ipu_optim._compat import keras as compat
 from ipu_optim._compat import wrapped
 from ipu_optim._compat.keras import IS_KERAS_3, keras
@@ -47,6 +48,8 @@ class Wrapper(_Base, metaclass=_PlainCall):
                 warnings.warn(message, IpuWarning, stacklevel=3)
                 setattr(opt, option, None)
         self._opt, self._given_name = opt, name
+        if not IS_KERAS_3:  # There, an attribute is enough to be in checkpoints.
+            _compat.track(self, "_opt", opt)
 
     def __getattr__(self, name: str) -> Any:
         if name in _OF_THE_WRAPPED and "_opt" in vars(self):
