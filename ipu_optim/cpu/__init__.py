@@ -30,6 +30,7 @@ from ipu_optim.cpu.ops import (
     custom_ops,
     embedded_runtime,
     embedding_ops,
+    f8_ops,
     functional_ops,
     grad_util_ops,
     image_ops,
@@ -37,10 +38,12 @@ from ipu_optim.cpu.ops import (
     math_ops,
     nn_ops,
     normalization_ops,
+    op_util,
     pipelining_ops,
     rand_ops,
     reduce_scatter_op,
     replication_ops,
+    slicing_ops,
     statistics_ops,
 )
 from ipu_optim.cpu.ops.functional_ops import outlined_function

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import importlib.machinery
 import importlib.util
 import sys
 from types import ModuleType
@@ -11,6 +12,7 @@ from typing import Any, Iterator
 
 _PACKAGE = __name__.rpartition(".")[0]
 _FROM_POPLAR = ("popdist", "libpvti")
+_KERNELS = "tensorflow.compiler.plugin.poplar.ops.gen_popnn_ops"
 
 
 def _spellings(module: ModuleType, path: str = "") -> Iterator[tuple[str, ModuleType]]:
@@ -49,6 +51,17 @@ def explain_missing_names() -> None:
     sys.meta_path.append(_Finder(_PACKAGE))
 
 
+def _put(name: str, module: ModuleType) -> None:
+    """Make `module` importable under this name, with empty packages where those above it are missing."""
+    parent, _, last = name.rpartition(".")
+    try:
+        importlib.import_module(parent)
+    except ModuleNotFoundError:
+        _put(parent, importlib.util.module_from_spec(importlib.machinery.ModuleSpec(parent, None, is_package=True)))
+    sys.modules[name] = module
+    setattr(sys.modules[parent], last, module)
+
+
 def install(alias: str) -> None:
     package = sys.modules[_PACKAGE]
     if sys.modules.get(alias) is package:
@@ -56,9 +69,9 @@ def install(alias: str) -> None:
     for name in [name for name in sys.modules if name.startswith(f"{alias}.")]:  # The SDK's, if it is overruled.
         del sys.modules[name]
     sys.modules.update((alias + path, module) for path, module in _spellings(package))
-    parent, _, name = alias.rpartition(".")
-    setattr(importlib.import_module(parent), name, package)
+    _put(alias, package)
     sys.meta_path.append(_Finder(alias))
+    _put(_KERNELS, importlib.import_module(f"{_PACKAGE}._poplar.gen_popnn_ops"))
     for name in _FROM_POPLAR:
         if name not in sys.modules and importlib.util.find_spec(name) is None:
             stand_in = importlib.import_module(f"{_PACKAGE}._poplar.{name}")

@@ -11,7 +11,7 @@ from typing import Any, Mapping
 
 import tensorflow as tf
 
-from ipu_optim.cpu._engine import markers
+from ipu_optim.cpu._engine.grouping import Grouping
 
 _v1 = tf.compat.v1
 
@@ -39,8 +39,7 @@ def _normalize(
         raise ValueError(f"channels_axis is {channels_axis} in {inputs.shape}: give 1 or the last, of known size.")
     channels = inputs.shape.as_list()[axis]
     groups = channels if groups is None else groups
-    if groups < 1 or channels % groups:
-        raise ValueError(f"groups is {groups}: give a divisor of the {channels} channels.")
+    grouping = Grouping(inputs, axis, groups, strided=strided)
 
     def parameter(name: str, default: Any) -> tf.Tensor:
         collections = variables_collections
@@ -57,13 +56,7 @@ def _normalize(
     with _v1.variable_scope(scope, kind, [inputs], reuse=reuse):
         beta = parameter("beta", _v1.zeros_initializer()) if center else 0.0
         gamma = parameter("gamma", _v1.ones_initializer()) if scale else 1.0
-        x = tf.transpose(inputs, [0, *range(2, rank), 1]) if axis < rank - 1 else inputs
-        split = [channels // groups, groups] if strided else [groups, channels // groups]
-        grouped = tf.reshape(markers.lone_cast(x, tf.float32), [tf.shape(x)[0], -1, *split])
-        mean, variance = tf.nn.moments(grouped, [1, 2 if strided else 3], keepdims=True)
-        y = tf.reshape((grouped - mean) * tf.math.rsqrt(variance + epsilon), tf.shape(x)) * gamma + beta
-        y = tf.transpose(y, [0, rank - 1, *range(1, rank - 1)]) if axis < rank - 1 else y
-        return tf.ensure_shape(markers.lone_cast(y, inputs.dtype), inputs.shape)
+        return grouping.normalized(gamma, beta, *grouping.statistics(epsilon))
 
 
 layer_norm = functools.partial(_normalize, "LayerNorm", 1, False)
