@@ -21,8 +21,8 @@ from ipu_optim.spec.slots import Slot as Slot
 from ipu_optim.step.rule import UpdateRule as UpdateRule
 from ipu_optim.targets.overflow import expose_overflow as expose_overflow
 
-_Output: TypeAlias = Literal['loss', 'learning_rate', 'global_step', 'weight']
-_DType: TypeAlias = Literal['float32', 'float16', 'bfloat16'] | tf.DType
+_Output: TypeAlias = Literal["loss", "learning_rate", "global_step", "weight"]
+_DType: TypeAlias = Literal["float32", "float16", "bfloat16"] | tf.DType
 _Weights: TypeAlias = str | tf.Variable | Sequence[str | tf.Variable]
 
 __version__: str
@@ -38,7 +38,7 @@ def adafactor(
     multiply_by_parameter_scale: bool = True,
     min_parameter_scale: float = 0.001,
     relative_step: bool = False,
-    momentum: float = 0.0,
+    momentum: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     factored: bool = True,
     min_dim_size_to_factor: int = 128,
     warmup_steps: int = 0,
@@ -47,16 +47,21 @@ def adafactor(
     total_steps: int | None = None,
     num_examples: int | None = None,
     batch_size: int | None = None,
-    outputs: _Output | Sequence[_Output | None] = ('loss',),
-    loss_scale: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | Literal['dynamic', 'auto'] = 1.0,
+    outputs: _Output | Sequence[_Output | None] = ("loss",),
+    loss_scale: float
+    | tf.Variable
+    | tf.Tensor
+    | Callable[[tf.Tensor], Any]
+    | Mapping[str, Any]
+    | Literal["dynamic", "auto"] = 1.0,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
     gradient_accumulation_count: int | None = None,
-    reduction: Literal['mean', 'sum'] = 'mean',
-    gradient_dtype: Literal['float32', 'float16'] | tf.DType = 'float32',
+    reduction: Literal["mean", "sum"] = "mean",
+    gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
-    scale_learning_rate: Literal['none', 'linear', 'sqrt'] = 'none',
+    scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
     clip_value: float | None = None,
@@ -66,7 +71,7 @@ def adafactor(
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     master_weights: bool = False,
-    state_dtype: _DType | Mapping[str, _DType] = 'float32',
+    state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
     var_list: _Weights | Callable[[], _Weights] | None = None,
@@ -86,16 +91,21 @@ def adagrad(
     total_steps: int | None = None,
     num_examples: int | None = None,
     batch_size: int | None = None,
-    outputs: _Output | Sequence[_Output | None] = ('loss',),
-    loss_scale: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | Literal['dynamic', 'auto'] = 1.0,
+    outputs: _Output | Sequence[_Output | None] = ("loss",),
+    loss_scale: float
+    | tf.Variable
+    | tf.Tensor
+    | Callable[[tf.Tensor], Any]
+    | Mapping[str, Any]
+    | Literal["dynamic", "auto"] = 1.0,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
     gradient_accumulation_count: int | None = None,
-    reduction: Literal['mean', 'sum'] = 'mean',
-    gradient_dtype: Literal['float32', 'float16'] | tf.DType = 'float32',
+    reduction: Literal["mean", "sum"] = "mean",
+    gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
-    scale_learning_rate: Literal['none', 'linear', 'sqrt'] = 'none',
+    scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
     clip_value: float | None = None,
@@ -105,7 +115,7 @@ def adagrad(
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     master_weights: bool = False,
-    state_dtype: _DType | Mapping[str, _DType] = 'float32',
+    state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
     var_list: _Weights | Callable[[], _Weights] | None = None,
@@ -128,16 +138,21 @@ def adam(
     total_steps: int | None = None,
     num_examples: int | None = None,
     batch_size: int | None = None,
-    outputs: _Output | Sequence[_Output | None] = ('loss',),
-    loss_scale: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | Literal['dynamic', 'auto'] = 1.0,
+    outputs: _Output | Sequence[_Output | None] = ("loss",),
+    loss_scale: float
+    | tf.Variable
+    | tf.Tensor
+    | Callable[[tf.Tensor], Any]
+    | Mapping[str, Any]
+    | Literal["dynamic", "auto"] = 1.0,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
     gradient_accumulation_count: int | None = None,
-    reduction: Literal['mean', 'sum'] = 'mean',
-    gradient_dtype: Literal['float32', 'float16'] | tf.DType = 'float32',
+    reduction: Literal["mean", "sum"] = "mean",
+    gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
-    scale_learning_rate: Literal['none', 'linear', 'sqrt'] = 'none',
+    scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
     clip_value: float | None = None,
@@ -147,7 +162,7 @@ def adam(
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     master_weights: bool = False,
-    state_dtype: _DType | Mapping[str, _DType] = 'float32',
+    state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
     var_list: _Weights | Callable[[], _Weights] | None = None,
@@ -168,16 +183,21 @@ def adaml(
     total_steps: int | None = None,
     num_examples: int | None = None,
     batch_size: int | None = None,
-    outputs: _Output | Sequence[_Output | None] = ('loss',),
-    loss_scale: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | Literal['dynamic', 'auto'] = 1.0,
+    outputs: _Output | Sequence[_Output | None] = ("loss",),
+    loss_scale: float
+    | tf.Variable
+    | tf.Tensor
+    | Callable[[tf.Tensor], Any]
+    | Mapping[str, Any]
+    | Literal["dynamic", "auto"] = 1.0,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
     gradient_accumulation_count: int | None = None,
-    reduction: Literal['mean', 'sum'] = 'mean',
-    gradient_dtype: Literal['float32', 'float16'] | tf.DType = 'float32',
+    reduction: Literal["mean", "sum"] = "mean",
+    gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
-    scale_learning_rate: Literal['none', 'linear', 'sqrt'] = 'none',
+    scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
     clip_value: float | None = None,
@@ -187,7 +207,7 @@ def adaml(
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     master_weights: bool = False,
-    state_dtype: _DType | Mapping[str, _DType] = 'float32',
+    state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
     var_list: _Weights | Callable[[], _Weights] | None = None,
@@ -211,16 +231,21 @@ def adamw(
     total_steps: int | None = None,
     num_examples: int | None = None,
     batch_size: int | None = None,
-    outputs: _Output | Sequence[_Output | None] = ('loss',),
-    loss_scale: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | Literal['dynamic', 'auto'] = 1.0,
+    outputs: _Output | Sequence[_Output | None] = ("loss",),
+    loss_scale: float
+    | tf.Variable
+    | tf.Tensor
+    | Callable[[tf.Tensor], Any]
+    | Mapping[str, Any]
+    | Literal["dynamic", "auto"] = 1.0,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
     gradient_accumulation_count: int | None = None,
-    reduction: Literal['mean', 'sum'] = 'mean',
-    gradient_dtype: Literal['float32', 'float16'] | tf.DType = 'float32',
+    reduction: Literal["mean", "sum"] = "mean",
+    gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
-    scale_learning_rate: Literal['none', 'linear', 'sqrt'] = 'none',
+    scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
     clip_value: float | None = None,
@@ -230,7 +255,7 @@ def adamw(
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     master_weights: bool = False,
-    state_dtype: _DType | Mapping[str, _DType] = 'float32',
+    state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
     var_list: _Weights | Callable[[], _Weights] | None = None,
@@ -253,16 +278,21 @@ def lamb(
     total_steps: int | None = None,
     num_examples: int | None = None,
     batch_size: int | None = None,
-    outputs: _Output | Sequence[_Output | None] = ('loss',),
-    loss_scale: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | Literal['dynamic', 'auto'] = 1.0,
+    outputs: _Output | Sequence[_Output | None] = ("loss",),
+    loss_scale: float
+    | tf.Variable
+    | tf.Tensor
+    | Callable[[tf.Tensor], Any]
+    | Mapping[str, Any]
+    | Literal["dynamic", "auto"] = 1.0,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
     gradient_accumulation_count: int | None = None,
-    reduction: Literal['mean', 'sum'] = 'mean',
-    gradient_dtype: Literal['float32', 'float16'] | tf.DType = 'float32',
+    reduction: Literal["mean", "sum"] = "mean",
+    gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
-    scale_learning_rate: Literal['none', 'linear', 'sqrt'] = 'none',
+    scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
     clip_value: float | None = None,
@@ -272,7 +302,7 @@ def lamb(
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     master_weights: bool = False,
-    state_dtype: _DType | Mapping[str, _DType] = 'float32',
+    state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
     var_list: _Weights | Callable[[], _Weights] | None = None,
@@ -289,7 +319,7 @@ def lars(
     epsilon: float = 0.0,
     nesterov: bool = False,
     rate_in_momentum: bool = True,
-    denominator: Literal['norm_of_sum', 'sum_of_norms'] = 'norm_of_sum',
+    denominator: Literal["norm_of_sum", "sum_of_norms"] = "norm_of_sum",
     exclude_from_layer_adaptation: str | Sequence[str] | None = None,
     warmup_steps: int = 0,
     warmup: Mapping[str, Any] | None = None,
@@ -297,16 +327,21 @@ def lars(
     total_steps: int | None = None,
     num_examples: int | None = None,
     batch_size: int | None = None,
-    outputs: _Output | Sequence[_Output | None] = ('loss',),
-    loss_scale: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | Literal['dynamic', 'auto'] = 1.0,
+    outputs: _Output | Sequence[_Output | None] = ("loss",),
+    loss_scale: float
+    | tf.Variable
+    | tf.Tensor
+    | Callable[[tf.Tensor], Any]
+    | Mapping[str, Any]
+    | Literal["dynamic", "auto"] = 1.0,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
     gradient_accumulation_count: int | None = None,
-    reduction: Literal['mean', 'sum'] = 'mean',
-    gradient_dtype: Literal['float32', 'float16'] | tf.DType = 'float32',
+    reduction: Literal["mean", "sum"] = "mean",
+    gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
-    scale_learning_rate: Literal['none', 'linear', 'sqrt'] = 'none',
+    scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
     clip_value: float | None = None,
@@ -316,7 +351,7 @@ def lars(
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     master_weights: bool = False,
-    state_dtype: _DType | Mapping[str, _DType] = 'float32',
+    state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
     var_list: _Weights | Callable[[], _Weights] | None = None,
@@ -328,7 +363,7 @@ def lars(
 def lion(
     learning_rate: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     *,
-    beta1: float = 0.9,
+    beta1: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.9,
     beta2: float = 0.99,
     warmup_steps: int = 0,
     warmup: Mapping[str, Any] | None = None,
@@ -336,16 +371,21 @@ def lion(
     total_steps: int | None = None,
     num_examples: int | None = None,
     batch_size: int | None = None,
-    outputs: _Output | Sequence[_Output | None] = ('loss',),
-    loss_scale: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | Literal['dynamic', 'auto'] = 1.0,
+    outputs: _Output | Sequence[_Output | None] = ("loss",),
+    loss_scale: float
+    | tf.Variable
+    | tf.Tensor
+    | Callable[[tf.Tensor], Any]
+    | Mapping[str, Any]
+    | Literal["dynamic", "auto"] = 1.0,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
     gradient_accumulation_count: int | None = None,
-    reduction: Literal['mean', 'sum'] = 'mean',
-    gradient_dtype: Literal['float32', 'float16'] | tf.DType = 'float32',
+    reduction: Literal["mean", "sum"] = "mean",
+    gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
-    scale_learning_rate: Literal['none', 'linear', 'sqrt'] = 'none',
+    scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
     clip_value: float | None = None,
@@ -355,7 +395,7 @@ def lion(
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     master_weights: bool = False,
-    state_dtype: _DType | Mapping[str, _DType] = 'float32',
+    state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
     var_list: _Weights | Callable[[], _Weights] | None = None,
@@ -367,12 +407,12 @@ def lion(
 def muon(
     learning_rate: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     *,
-    momentum: float = 0.95,
+    momentum: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.95,
     nesterov: bool = True,
     ns_steps: int = 5,
-    scaling: Literal['original', 'match_rms_adamw'] = 'original',
+    scaling: Literal["original", "match_rms_adamw"] = "original",
     adam_rate_scale: float = 1.0,
-    beta1: float = 0.9,
+    beta1: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.9,
     beta2: float = 0.999,
     epsilon: float = 1e-08,
     warmup_steps: int = 0,
@@ -381,16 +421,21 @@ def muon(
     total_steps: int | None = None,
     num_examples: int | None = None,
     batch_size: int | None = None,
-    outputs: _Output | Sequence[_Output | None] = ('loss',),
-    loss_scale: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | Literal['dynamic', 'auto'] = 1.0,
+    outputs: _Output | Sequence[_Output | None] = ("loss",),
+    loss_scale: float
+    | tf.Variable
+    | tf.Tensor
+    | Callable[[tf.Tensor], Any]
+    | Mapping[str, Any]
+    | Literal["dynamic", "auto"] = 1.0,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
     gradient_accumulation_count: int | None = None,
-    reduction: Literal['mean', 'sum'] = 'mean',
-    gradient_dtype: Literal['float32', 'float16'] | tf.DType = 'float32',
+    reduction: Literal["mean", "sum"] = "mean",
+    gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
-    scale_learning_rate: Literal['none', 'linear', 'sqrt'] = 'none',
+    scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
     clip_value: float | None = None,
@@ -400,7 +445,7 @@ def muon(
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     master_weights: bool = False,
-    state_dtype: _DType | Mapping[str, _DType] = 'float32',
+    state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
     var_list: _Weights | Callable[[], _Weights] | None = None,
@@ -422,16 +467,21 @@ def nadam(
     total_steps: int | None = None,
     num_examples: int | None = None,
     batch_size: int | None = None,
-    outputs: _Output | Sequence[_Output | None] = ('loss',),
-    loss_scale: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | Literal['dynamic', 'auto'] = 1.0,
+    outputs: _Output | Sequence[_Output | None] = ("loss",),
+    loss_scale: float
+    | tf.Variable
+    | tf.Tensor
+    | Callable[[tf.Tensor], Any]
+    | Mapping[str, Any]
+    | Literal["dynamic", "auto"] = 1.0,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
     gradient_accumulation_count: int | None = None,
-    reduction: Literal['mean', 'sum'] = 'mean',
-    gradient_dtype: Literal['float32', 'float16'] | tf.DType = 'float32',
+    reduction: Literal["mean", "sum"] = "mean",
+    gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
-    scale_learning_rate: Literal['none', 'linear', 'sqrt'] = 'none',
+    scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
     clip_value: float | None = None,
@@ -441,7 +491,7 @@ def nadam(
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     master_weights: bool = False,
-    state_dtype: _DType | Mapping[str, _DType] = 'float32',
+    state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
     var_list: _Weights | Callable[[], _Weights] | None = None,
@@ -465,16 +515,21 @@ def rmsprop(
     total_steps: int | None = None,
     num_examples: int | None = None,
     batch_size: int | None = None,
-    outputs: _Output | Sequence[_Output | None] = ('loss',),
-    loss_scale: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | Literal['dynamic', 'auto'] = 1.0,
+    outputs: _Output | Sequence[_Output | None] = ("loss",),
+    loss_scale: float
+    | tf.Variable
+    | tf.Tensor
+    | Callable[[tf.Tensor], Any]
+    | Mapping[str, Any]
+    | Literal["dynamic", "auto"] = 1.0,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
     gradient_accumulation_count: int | None = None,
-    reduction: Literal['mean', 'sum'] = 'mean',
-    gradient_dtype: Literal['float32', 'float16'] | tf.DType = 'float32',
+    reduction: Literal["mean", "sum"] = "mean",
+    gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
-    scale_learning_rate: Literal['none', 'linear', 'sqrt'] = 'none',
+    scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
     clip_value: float | None = None,
@@ -484,7 +539,7 @@ def rmsprop(
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     master_weights: bool = False,
-    state_dtype: _DType | Mapping[str, _DType] = 'float32',
+    state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
     var_list: _Weights | Callable[[], _Weights] | None = None,
@@ -496,7 +551,7 @@ def rmsprop(
 def schedule_free_adamw(
     learning_rate: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     *,
-    beta1: float = 0.9,
+    beta1: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.9,
     beta2: float = 0.999,
     epsilon: float = 1e-08,
     weight_lr_power: float = 2.0,
@@ -506,16 +561,21 @@ def schedule_free_adamw(
     total_steps: int | None = None,
     num_examples: int | None = None,
     batch_size: int | None = None,
-    outputs: _Output | Sequence[_Output | None] = ('loss',),
-    loss_scale: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | Literal['dynamic', 'auto'] = 1.0,
+    outputs: _Output | Sequence[_Output | None] = ("loss",),
+    loss_scale: float
+    | tf.Variable
+    | tf.Tensor
+    | Callable[[tf.Tensor], Any]
+    | Mapping[str, Any]
+    | Literal["dynamic", "auto"] = 1.0,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
     gradient_accumulation_count: int | None = None,
-    reduction: Literal['mean', 'sum'] = 'mean',
-    gradient_dtype: Literal['float32', 'float16'] | tf.DType = 'float32',
+    reduction: Literal["mean", "sum"] = "mean",
+    gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
-    scale_learning_rate: Literal['none', 'linear', 'sqrt'] = 'none',
+    scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
     clip_value: float | None = None,
@@ -525,7 +585,7 @@ def schedule_free_adamw(
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     master_weights: bool = False,
-    state_dtype: _DType | Mapping[str, _DType] = 'float32',
+    state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
     var_list: _Weights | Callable[[], _Weights] | None = None,
@@ -543,16 +603,21 @@ def sgd(
     total_steps: int | None = None,
     num_examples: int | None = None,
     batch_size: int | None = None,
-    outputs: _Output | Sequence[_Output | None] = ('loss',),
-    loss_scale: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | Literal['dynamic', 'auto'] = 1.0,
+    outputs: _Output | Sequence[_Output | None] = ("loss",),
+    loss_scale: float
+    | tf.Variable
+    | tf.Tensor
+    | Callable[[tf.Tensor], Any]
+    | Mapping[str, Any]
+    | Literal["dynamic", "auto"] = 1.0,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
     gradient_accumulation_count: int | None = None,
-    reduction: Literal['mean', 'sum'] = 'mean',
-    gradient_dtype: Literal['float32', 'float16'] | tf.DType = 'float32',
+    reduction: Literal["mean", "sum"] = "mean",
+    gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
-    scale_learning_rate: Literal['none', 'linear', 'sqrt'] = 'none',
+    scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
     clip_value: float | None = None,
@@ -562,7 +627,7 @@ def sgd(
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     master_weights: bool = False,
-    state_dtype: _DType | Mapping[str, _DType] = 'float32',
+    state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
     var_list: _Weights | Callable[[], _Weights] | None = None,
@@ -583,16 +648,21 @@ def sgdm(
     total_steps: int | None = None,
     num_examples: int | None = None,
     batch_size: int | None = None,
-    outputs: _Output | Sequence[_Output | None] = ('loss',),
-    loss_scale: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | Literal['dynamic', 'auto'] = 1.0,
+    outputs: _Output | Sequence[_Output | None] = ("loss",),
+    loss_scale: float
+    | tf.Variable
+    | tf.Tensor
+    | Callable[[tf.Tensor], Any]
+    | Mapping[str, Any]
+    | Literal["dynamic", "auto"] = 1.0,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
     gradient_accumulation_count: int | None = None,
-    reduction: Literal['mean', 'sum'] = 'mean',
-    gradient_dtype: Literal['float32', 'float16'] | tf.DType = 'float32',
+    reduction: Literal["mean", "sum"] = "mean",
+    gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
-    scale_learning_rate: Literal['none', 'linear', 'sqrt'] = 'none',
+    scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
     clip_value: float | None = None,
@@ -602,7 +672,7 @@ def sgdm(
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     master_weights: bool = False,
-    state_dtype: _DType | Mapping[str, _DType] = 'float32',
+    state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
     var_list: _Weights | Callable[[], _Weights] | None = None,

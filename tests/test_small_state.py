@@ -30,6 +30,7 @@ OURS = {
         "adafactor",
         {**SMALL, "factored": False, "multiply_by_parameter_scale": False, "clipping_threshold": None},
     ),
+    "optax.adafactor, with decay": ("adafactor", {**SMALL, **DECAY, "decay_with_rate": False}),
     "torch.optim.Adafactor": ("adafactor", {**DECAY, "min_dim_size_to_factor": 1, "relative_step": True}),
     "optax.contrib.muon, no nesterov": (
         "muon",
@@ -126,6 +127,56 @@ def test_adafactor_with_rows_and_columns_that_get_no_gradient(size, state_dtype)
     weight = run(ipu_optim.adafactor(0.1, state_dtype=state_dtype, **SMALL), gradients, np.ones((4, 5), "f"))
     right = reference.trained("adafactor", np.ones((4, 5)), [(0.1, g) for g in gradients], **SMALL)
     assert_allclose(weight, right, atol=2e-3 if state_dtype == "float16" else 1e-6)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_group_starts_as_a_fresh_optimizer(name, mode):
+    gradients, start = np.float32(DATA["gradients"]["tall"][:5]), DATA["initial"]["tall"]
+    own = {"weight_decay": 0.1, **(SMALL if name == "adafactor" else {})}
+    group = {"match": "w1", "optimizer": name, "start_step": 2, "learning_rate_scale": 0.5, **own}
+    result = train(ipu_optim.sgd(0.2, groups=[group]), [gradients] * 2, mode, initial=[start] * 2)
+    assert_allclose(result.weights[0], start - 0.2 * gradients.sum(0), atol=1e-5)
+    assert_allclose(
+        result.weights[1], reference.trained(name, start, [(0.1, g) for g in gradients[2:]], **own), atol=1e-5
+    )
+
+
+def test_only_a_schedule_free_group_is_averaged():
+    groups = [
+        {"match": "w1", "optimizer": "schedule_free_adamw"},
+        {"match": "w2", "optimizer": "schedule_free_adamw", "start_step": 9},
+    ]
+    function = ipu_optim.sgd(1.0, groups=groups)
+    result = train(function, [[1, 1, 1]] * 3, "function", initial=[0, 0, 5])
+    with function.averaged_weights():
+        assert_allclose(joined(result.variables), [-3, -2, 5], rtol=1e-4)
+
+
+BETAS = [0.9, 0.2, 0.0, 0.6]
+
+
+def test_schedule_free_adamw_with_a_changing_beta1():
+    function = ipu_optim.schedule_free_adamw(1.0, beta1=lambda step: tf.gather(BETAS, step))
+    result, z = train(function, [[1] * 4], "function"), -np.arange(1, 5)
+    x = np.cumsum(z) / np.arange(1, 5)
+    assert_allclose(joined(result.history), z + BETAS * (x - z), rtol=1e-4)
+    with function.averaged_weights():
+        assert_allclose(result.variables[0], x[-1], rtol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "option"), [("lion", "beta1"), ("muon", "momentum"), ("adafactor", "momentum")])
+def test_changing_options_equal_new_optimizers_that_take_the_state_over(name, option, tmp_path):
+    gradients, start = DATA["gradients"]["wide"][:3], np.float32(DATA["initial"]["wide"])
+    values, weight, path = [0.9, 0.2, 0.6], tf.Variable(start), str(tmp_path / "state")
+    for step, (value, gradient) in enumerate(zip(values, gradients)):
+        fixed = ipu_optim.get(name)(0.1, weight_decay=value, **{option: value})
+        checkpoint = tf.train.Checkpoint(optimizer=fixed, w=weight)
+        if step:
+            checkpoint.read(path)
+        fixed.optimizer().apply_gradients([(tf.constant(gradient), weight)])
+        checkpoint.write(path)
+    changing = dict.fromkeys([option, "weight_decay"], lambda step: tf.gather(values, step))
+    assert_allclose(run(ipu_optim.get(name)(0.1, **changing), gradients, start), weight, atol=1e-6)
 
 
 def test_a_warm_up_from_zero_leaves_the_average_finite():

@@ -6,9 +6,10 @@ from typing import Any, Optional, Sequence
 
 import tensorflow as tf
 
-from ipu_optim.optimizers._shared import decay_of
+from ipu_optim.optimizers._shared import decay_of, is_set
 from ipu_optim.registry import register
-from ipu_optim.schema import Count, Fraction, NonNegative, Positive
+from ipu_optim.schema import Count, NonNegative, Positive
+from ipu_optim.spec.changing import ChangingFraction, ChangingNumber
 from ipu_optim.spec.slots import Shape, Slot
 from ipu_optim.step.clipping import norm, shrinkage
 from ipu_optim.step.rule import Parameter, UpdateRule
@@ -17,7 +18,7 @@ from ipu_optim.step.rule import Parameter, UpdateRule
 @register("adafactor")
 def adafactor(
     learning_rate: tf.Tensor,
-    weight_decay: float,
+    weight_decay: ChangingNumber,
     exclude_from_weight_decay: Sequence[str],
     decay_exponent: Positive = 0.8,
     epsilon: Positive = 1e-30,
@@ -25,7 +26,7 @@ def adafactor(
     multiply_by_parameter_scale: bool = True,
     min_parameter_scale: NonNegative = 1e-3,
     relative_step: bool = False,
-    momentum: Fraction = 0.0,
+    momentum: ChangingFraction = 0.0,
     factored: bool = True,
     min_dim_size_to_factor: Count = 128,
 ) -> UpdateRule:
@@ -45,7 +46,7 @@ def adafactor(
         factored: If false, keep all of `v` for every weight.
         min_dim_size_to_factor: A weight is factored along its two longest axes, if both are at least this long.
     """
-    has_momentum = tf.is_tensor(momentum) or momentum > 0
+    has_momentum = is_set(momentum)
 
     def axes_of(shape: Sequence[int]) -> Sequence[int]:
         """Return the two axes that are factored, in their order, or none."""
@@ -84,7 +85,7 @@ def adafactor(
             size = size * tf.maximum(_rms(w.value), min_parameter_scale)
         mean_step = tuple(momentum * mean + (1 - momentum) * size * u for mean in mean_step)
         decay = decay_of(w, weight_decay, exclude_from_weight_decay)
-        decayed = w.value - learning_rate * decay * w.value if tf.is_tensor(decay) or decay else w.value
+        decayed = w.value - learning_rate * decay * w.value if is_set(decay) else w.value
         return (decayed - (mean_step[0] if has_momentum else size * u), rows, columns, v, *mean_step)
 
     slots = {

@@ -9,15 +9,16 @@ import tensorflow as tf
 from ipu_optim.optimizers._shared import decay_of, plus_decay
 from ipu_optim.registry import register
 from ipu_optim.schema import Fraction
+from ipu_optim.spec.changing import ChangingFraction, ChangingNumber
 from ipu_optim.step.rule import Parameter, UpdateRule
 
 
 @register("lion")
 def lion(
     learning_rate: tf.Tensor,
-    weight_decay: float,
+    weight_decay: ChangingNumber,
     exclude_from_weight_decay: Sequence[str],
-    beta1: Fraction = 0.9,
+    beta1: ChangingFraction = 0.9,
     beta2: Fraction = 0.99,
 ) -> UpdateRule:
     """Lion: `w -= rate * (sign(beta1 * m + (1 - beta1) * g) + weight_decay * w)`, with half of Adam's state.

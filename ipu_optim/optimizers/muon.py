@@ -8,9 +8,10 @@ import msgspec
 import tensorflow as tf
 from typing_extensions import Annotated, Literal
 
-from ipu_optim.optimizers._shared import beta_powers, decay_of, moments, plus_decay
+from ipu_optim.optimizers._shared import beta1_power, beta_powers, decay_of, moments, plus_decay
 from ipu_optim.registry import register
 from ipu_optim.schema import Fraction, NonNegative, Positive
+from ipu_optim.spec.changing import ChangingFraction, ChangingNumber
 from ipu_optim.spec.slots import Slot
 from ipu_optim.step.clipping import norm
 from ipu_optim.step.rule import Parameter, UpdateRule
@@ -26,14 +27,14 @@ _LEAST_NORM = 1e-7
 @register("muon")
 def muon(
     learning_rate: tf.Tensor,
-    weight_decay: float,
+    weight_decay: ChangingNumber,
     exclude_from_weight_decay: Sequence[str],
-    momentum: Fraction = 0.95,
+    momentum: ChangingFraction = 0.95,
     nesterov: bool = True,
     ns_steps: Iterations = 5,
     scaling: Literal["original", "match_rms_adamw"] = "original",
     adam_rate_scale: NonNegative = 1.0,
-    beta1: Fraction = 0.9,
+    beta1: ChangingFraction = 0.9,
     beta2: Fraction = 0.999,
     epsilon: Positive = 1e-8,
 ) -> UpdateRule:
@@ -58,7 +59,7 @@ def muon(
         if mean is None:
             m, v = moments(w.gradient, m, v, beta1, beta2)
             root = tf.sqrt(v / (1 - w.scalars["beta2_power"])) + epsilon
-            rate, direction = learning_rate * adam_rate_scale, m / (1 - w.scalars["beta1_power"]) / root
+            rate, direction = learning_rate * adam_rate_scale, m / (1 - beta1_power(w.scalars, beta1)) / root
         else:
             mean = momentum * mean + (1 - momentum) * w.gradient
             ahead = momentum * mean + (1 - momentum) * w.gradient if nesterov else mean

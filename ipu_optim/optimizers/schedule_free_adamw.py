@@ -9,6 +9,7 @@ import tensorflow as tf
 from ipu_optim.optimizers._shared import decay_of, plus_decay, quotient
 from ipu_optim.registry import register
 from ipu_optim.schema import Fraction, NonNegative, Positive
+from ipu_optim.spec.changing import ChangingFraction, ChangingNumber
 from ipu_optim.step.moving_average import OFFSET, averaging
 from ipu_optim.step.rule import Parameter, Scalars, UpdateRule
 
@@ -17,9 +18,9 @@ from ipu_optim.step.rule import Parameter, Scalars, UpdateRule
 @averaging
 def schedule_free_adamw(
     learning_rate: tf.Tensor,
-    weight_decay: float,
+    weight_decay: ChangingNumber,
     exclude_from_weight_decay: Sequence[str],
-    beta1: Fraction = 0.9,
+    beta1: ChangingFraction = 0.9,
     beta2: Fraction = 0.999,
     epsilon: Positive = 1e-8,
     weight_lr_power: NonNegative = 2.0,

@@ -31,7 +31,7 @@ def slot_for(spec: Spec) -> str | None:
     """Name the slot that gives the weights to evaluate, if there is one. The `moving_average` option wins."""
     if spec.options.moving_average:
         return SLOT
-    return OFFSET if spec.algorithm.builder in _averaging else None
+    return OFFSET if any(algorithm.builder in _averaging for algorithm in spec.algorithms) else None
 
 
 def current(average: tf.Variable, weight: tf.Variable) -> tf.Tensor:
