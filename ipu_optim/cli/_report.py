@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Dict
+
 from rich.console import Console
 from rich.text import Text
 
@@ -13,16 +15,21 @@ from ipu_optim.config.explanation import Curve, Row
 from ipu_optim.config.loading import Loaded
 from ipu_optim.config.section import Origin
 
+Memory = Dict[str, Dict[str, float]]
+"""The bytes per parameter of each slot, by dtype or by group."""
 
-def show(loaded: Loaded, name: str, curve: Curve | None, steps: list[int], memory: dict[str, dict[str, float]]) -> None:
+
+def show(loaded: Loaded, name: str, curve: Curve | None, steps: list[int], memory: Memory, in_groups: Memory) -> None:
     out = console()
     out.print(Text.assemble((name, "bold"), f": {loaded.dialect} dialect"), soft_wrap=True)
     _options(out, loaded)
+    _groups(out, loaded)
     heading(out, "Step")
     parts = explanation.order_of_step(loaded.function)
     columns(out, [(str(number), *part) for number, part in enumerate(parts, 1)], ("dim", "cyan", ""))
-    _memory(out, memory)
+    _memory(out, memory, in_groups)
     _rate(out, loaded, curve, steps)
+    _group_rates(out, loaded, steps)
     warnings = [*loaded.warnings, *loaded.trainer_only]
     heading(out, "Warnings", "" if warnings else "none", "bold yellow" if warnings else "bold")
     prefixes = (f"{loaded.source}, ", f"{loaded.source}: ")
@@ -38,6 +45,26 @@ def _options(out: Console, loaded: Loaded) -> None:
     columns(out, cells, ("cyan", "", "dim"))
     rest = [f"{row.key}={shown(row.value)}" for row in rows if row not in listed and row.value not in (None, False, [])]
     columns(out, [("*", f"Also: {', '.join(rest)}. Every other option is unset, off or 0.")], ("dim", "dim"))
+
+
+def _groups(out: Console, loaded: Loaded) -> None:
+    rows = []
+    for label, group in explanation.groups(loaded.function).items():
+        keys = [f"{key}={shown(value)}" for key, value in group.to_config().items() if key not in ("name", "match")]
+        rows.append((label, " or ".join(group.patterns), ", ".join(keys)))
+    if rows:
+        heading(out, "Groups", "a weight goes to the first that matches its name")
+        columns(out, rows, ("cyan", "", ""))
+
+
+def _group_rates(out: Console, loaded: Loaded, steps: list[int]) -> None:
+    rows = []
+    for label, group in explanation.groups(loaded.function).items():
+        cells = [explanation.group_rate_at(loaded.function, group, step) for step in steps]
+        rows.append((label, *map(shown, cells)))
+    if rows and steps:
+        heading(out, "Rates of the groups")
+        columns(out, [("step", *(f"{step:,}" for step in steps)), *rows], ("cyan", *[""] * len(steps)))
 
 
 def _origin(row: Row, loaded: Loaded) -> str:
@@ -58,13 +85,16 @@ def _origin(row: Row, loaded: Loaded) -> str:
     return ", ".join([describe(first), *(origin.key.rpartition(".")[2] for origin in others)])
 
 
-def _memory(out: Console, memory: dict[str, dict[str, float]]) -> None:
+def _memory(out: Console, memory: Memory, in_groups: Memory) -> None:
     heading(out, "Optimizer state", "besides weights and gradient accumulators")
-    if memory["float32"] == memory["float16"]:
-        memory = {"": memory["float32"]}
+    alike = memory["float32"] == memory["float16"]
+    kinds = {"parameter": memory["float32"]} if alike else {f"{dtype} parameter": memory[dtype] for dtype in memory}
+    kinds.update(
+        {f"float32 parameter of group {k}": slots for k, slots in in_groups.items() if slots != memory["float32"]}
+    )
     rows = []
-    for dtype, slots in memory.items():
-        total = f"{sum(slots.values()):.3g} bytes per {dtype} parameter".replace("  ", " ")
+    for kind, slots in kinds.items():
+        total = f"{sum(slots.values()):.3g} bytes per {kind}"
         rows.append((total, ", ".join(f"{slot} {size:.3g}" for slot, size in slots.items())))
     columns(out, rows, ("", "dim"))
 

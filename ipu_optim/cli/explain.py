@@ -50,6 +50,11 @@ def explain(steps: list[int] | None, plot: str | None, as_json: bool, **source: 
 
         # Measured whatever is shown, since building the update is the last check of the options.
         memory = {dtype: explanation.state_bytes(loaded.function, dtype) for dtype in ("float32", "float16")}
+        in_groups = {
+            label: explanation.state_bytes(loaded.function, "float32", group)
+            for label, group in explanation.groups(loaded.function).items()
+            if set(group.stated) - {"learning_rate", "weight_decay"}
+        }
         curve = explanation.curve(loaded.function)
         steps = steps or (curve.landmarks() if curve else [])
         name = f"{source['file']}, {source['key']}" if source["key"] else source["file"]
@@ -59,7 +64,7 @@ def explain(steps: list[int] | None, plot: str | None, as_json: bool, **source: 
         if as_json:
             click.echo(json.dumps(_summary(loaded, curve, steps), indent=2))
         else:
-            _report.show(loaded, name, curve, steps, memory)
+            _report.show(loaded, name, curve, steps, memory, in_groups)
     if plot:
         click.echo(f"Wrote {plot}", err=True)
 

@@ -11,6 +11,9 @@ from ipu_optim import registry, schema
 from ipu_optim.config.loading import Loaded
 from ipu_optim.config.section import Origin
 from ipu_optim.factory import OptimizerFunction, spec_of
+from ipu_optim.spec import rate
+from ipu_optim.spec.changing import Changing
+from ipu_optim.spec.groups import Group
 from ipu_optim.spec.loss_scale import DynamicLossScale
 from ipu_optim.spec.options import Options
 from ipu_optim.spec.schedules import Schedule
@@ -27,10 +30,12 @@ class Row(NamedTuple):
 
 
 def rows(loaded: Loaded) -> Iterator[Row]:
-    """Yield every option with its value, those of schedules and the like under dotted keys."""
+    """Yield every option with its value, those of schedules and the like under dotted keys. Groups are left out."""
     spec = spec_of(loaded.function)
     own, options = {"optimizer": spec.algorithm.name, **spec.own_values}, spec.options
-    for name, value in {**own, **vars(options)}.items():
+    common = {name: value for name, value in vars(options).items() if name not in (*own, "groups")}
+    for name, value in {**own, **common}.items():
+        value = value.source if isinstance(value, Changing) else value
         origins, stated = loaded.origins.get((name,), ()), (name,) in loaded.origins
         if isinstance(value, DynamicLossScale):
             inner = [found for path, found in loaded.origins.items() if path[0] == name]
@@ -61,16 +66,19 @@ def order_of_step(function: OptimizerFunction) -> list[tuple[str, str]]:
     scale = (
         f"{'an auto' if options.auto_scale else 'a dynamic'} scale, {dynamic.initial:g} at first"
         if dynamic
-        else f"{options.loss_scale:g}"
+        else _amount(options, "loss_scale")
     )
     scaled = bool(dynamic) or options.loss_scale != 1
     count = options.gradient_accumulation_count
     combined = "weighted mean" if options.weighted else options.reduction
     accumulated = f"the {combined} of {_counted(count, 'micro-batch', 'es')}" if count else "as the pipeline does"
     accumulated += ", as a running mean in float16" if options.gradient_dtype == "float16" else ""
-    decay = options.weight_decay and not algorithm.decays
-    rate = "the rate from the last stage" if options.learning_rate is None else "the scheduled rate"
-    rate += {"none": "", "linear": " times the replica count", "sqrt": " times the replica count's root"}[
+    decay, grouped = _amount(options, "weight_decay"), ", except where a group says otherwise" * bool(options.groups)
+    coupled = options.weight_decay and not (algorithm.decays or options.decouples)
+    share = f"{decay} times the rate" if options.decay_with_rate else decay
+    l2 = _amount(options, "l2_regularization")
+    source = "the rate from the last stage" if options.learning_rate is None else "the scheduled rate"
+    source += {"none": "", "linear": " times the replica count", "sqrt": " times the replica count's root"}[
         options.scale_learning_rate
     ]
     parts = [
@@ -79,28 +87,50 @@ def order_of_step(function: OptimizerFunction) -> list[tuple[str, str]]:
         ("average", f"over {_counted(options.replicas, 'replica', 's') if options.replicas else 'the replicas'}"),
         ("unscale", scaled and "the gradients"),
         ("check", options.skips and "that they are finite, or skip the update"),
-        ("clip", options.clip_norm and f"their global norm to {options.clip_norm:g}"),
+        ("check", options.skip_norm and f"that their norm is at most {_amount(options, 'skip_norm')}, or skip it"),
+        ("clip", options.clip_norm and f"their global norm to {_amount(options, 'clip_norm')}"),
         ("clip", options.clip_tensor_norm and f"each gradient's norm to {options.clip_tensor_norm:g}"),
         ("clip", options.clip_value and f"each element to {options.clip_value:g}"),
-        ("decay", decay and f"by adding {options.weight_decay:g} times each weight to its gradient"),
-        ("update", f"with {algorithm.name}, at {rate}"),
+        ("decay", options.l2_regularization and f"by adding {l2} times every weight to its gradient"),
+        ("decay", coupled and f"by adding {decay} times each weight to its gradient"),
+        ("decay", options.weight_decay and options.decouples and f"by taking a share off each weight: {share}"),
+        ("update", f"with {algorithm.name}, at {source}{grouped}"),
         ("follow", average and f"the weights with their moving average, at decay {average.decay:g}"),
         ("count", "the update, and adjust the loss scale" if dynamic else "the update"),
     ]
     return [(verb, text) for verb, text in parts if isinstance(text, str)]
 
 
+def _amount(options: Options, name: str) -> str:
+    value = getattr(options, name)
+    return f"the scheduled {name}" if isinstance(value, Changing) else f"{value or 0:g}"
+
+
+def groups(function: OptimizerFunction) -> dict[str, Group]:
+    """Return the groups by what `--set` calls them: their names, or else their positions."""
+    return {group.name or str(number): group for number, group in enumerate(spec_of(function).options.groups)}
+
+
+def group_rate_at(function: OptimizerFunction, group: Group, step: int) -> float | str:
+    """Return a group's rate before any replica factor, or a word for why there is no number."""
+    if step < group.start_step:
+        return "frozen"
+    if group.options.learning_rate is None:
+        return "supplied"
+    return rate.on_host(group.options, step) * (1 if group.learning_rate_scale is None else group.learning_rate_scale)
+
+
 def _counted(count: int, noun: str, plural: str) -> str:
     return f"{count} {noun}{plural if count > 1 else ''}"
 
 
-def state_bytes(function: OptimizerFunction, dtype: str) -> dict[str, float]:
+def state_bytes(function: OptimizerFunction, dtype: str, group: Group | None = None) -> dict[str, float]:
     """Return each slot's bytes per parameter, measured by building the update for one matrix of this dtype."""
-    spec, config = spec_of(function), function.to_config()
-    relevant = ("state_dtype", "master_weights", "moving_average", "weight_decay")
-    kept = {key: config[key] for key in relevant if key in config}
-    probe = registry.get(spec.algorithm.name)(1.0, **spec.own_values, **kept)
-    size = 32
+    spec = spec_of(function).of(group)
+    config, relevant = spec.to_config(), ("state_dtype", "master_weights", "moving_average", "weight_decay")
+    kept = {key: config[key] for key in (*relevant, *spec.own_values) if key in config}
+    probe = registry.get(spec.algorithm.name)(1.0, **kept)
+    size = 512  # Large enough for an algorithm to factor its state.
     with tf.Graph().as_default():
         weight = tf.Variable(tf.zeros([size, size], dtype), name="weight")
         probe.optimizer().apply_gradients([(tf.ones_like(weight), weight)])

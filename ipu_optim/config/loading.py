@@ -16,7 +16,7 @@ from ipu_optim.spec.moving_average import MovingAverage
 from ipu_optim.spec.options import Options
 from ipu_optim.spec.schedules.parsing import needs_total_steps
 
-_SIZES = ("batch_size", "num_examples", "total_steps")
+_SIZES = ("batch_size", "num_examples", "total_steps", "groups")
 """Native options that apps also have, for purposes of their own."""
 _ALL_DEFAULTS = {"loss_scale": "dynamic", "moving_average": MovingAverage().decay}
 
@@ -57,6 +57,8 @@ def _tidy(value: Any, key: str = "") -> Any:
         return "auto"
     if isinstance(value, dict):
         return {inner: _tidy(item, inner) for inner, item in value.items()} or _ALL_DEFAULTS.get(key, {})
+    if key == "groups" and isinstance(value, list):
+        return [_tidy(group) for group in value]
     counts = key.endswith(("steps", "offset", "cooldown_start", "loss_scale"))
     return int(value) if counts and isinstance(value, float) and value.is_integer() else value
 
@@ -117,10 +119,7 @@ def _left_behind(translation: Translation, accepted: Iterable[str]) -> list[str]
 
 
 def _unread_options(translation: Translation) -> list[str]:
-    names = {"optimizer", *(o.name for o in schema.options_of(Options))} - {
-        *_SIZES,
-        "groups",
-    }  # Apps have groups of channels.
+    names = {"optimizer", *(o.name for o in schema.options_of(Options))} - set(_SIZES)
     problem = f"is not read: the {translation.dialect} dialect has no such setting there. Pass it as an override."
     return [
         origin.place.says(f"{origin.key}: {schema.brief(origin.value)} {problem}")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Iterable, Mapping, NamedTuple
 
-from ipu_optim import passwords
-from ipu_optim.config.document import Document, KeyPath, Place, find_key, normalize_key
+from ipu_optim import passwords, schema
+from ipu_optim.config.document import Document, KeyPath, Place, find_key, lookup, normalize_key
 from ipu_optim.config.formats import yaml_text
 
 COMMAND_LINE = Place("--set")
@@ -30,17 +30,35 @@ class Setting(NamedTuple):
     def path(self) -> KeyPath:
         return tuple(map(normalize_key, self.keys))
 
-    def apply(self, config: dict[Any, Any]) -> None:
-        """Change `config` in place. A single value on the way, such as a constant rate, gives way to a mapping."""
+    def apply(self, config: dict[Any, Any]) -> dict[Any, Any]:
+        """Change `config` in place, and return the mapping that holds the key.
+
+        A single value on the way, such as a constant rate, gives way to a mapping.
+        """
         *parents, last = self.keys
+        place = Place(f"--set {'.'.join(self.keys)}")
+        if self.path[0] == "groups" and len(parents) > 1:
+            groups = lookup(config, "groups")
+            config, parents = groups[group_position(groups, parents[1], place)], parents[2:]
         for parent in parents:
             key = find_key(config, parent)
             if isinstance(config.get(key), list):
-                Place(f"--set {'.'.join(self.keys)}").fail(f"{key} is a list. Set all of it, as in {key}=[1,2].")
+                place.fail(f"{key} is a list. Set all of it, as in {key}=[1,2].")
             if not isinstance(config.get(key), dict):
                 config[key] = {}
             config = config[key]
         config[find_key(config, last)] = self.value
+        return config
+
+
+def group_position(groups: Any, label: str, place: Place) -> int:
+    """Find the group that a dotted key such as `groups.head.start_step` means: by its name, or else its position."""
+    listed = {i: group for i, group in enumerate(groups if isinstance(groups, list) else ()) if isinstance(group, dict)}
+    names = {normalize_key(group["name"]): i for i, group in listed.items() if group.get("name")}
+    known = {**{str(i): i for i in listed}, **names}
+    if normalize_key(label) not in known:
+        place.fail(f"there is no group {label!r}: {schema.choose(label, known) if known else 'the config has none.'}")
+    return known[normalize_key(label)]
 
 
 def apply_settings(config: Mapping[str, Any], settings: Iterable[str]) -> dict[str, Any]:

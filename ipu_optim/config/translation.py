@@ -164,9 +164,8 @@ def _override(
     top = setting.path[0]
     if top == "num_examples" and dialect != "native":
         return  # The dialect has turned its epochs into steps.
-    (setting if top in native.SECTIONS else setting._replace(keys=setting.path)).apply(options)
+    parent = (setting if top in native.SECTIONS else setting._replace(keys=setting.path)).apply(options)
     if setting.value is None and place == COMMAND_LINE:
-        parent = lookup(options, *setting.path[:-1])
         del parent[find_key(parent, setting.path[-1])]
     for path in [path for path in origins if path[: len(setting.path)] == setting.path]:
         del origins[path]

@@ -99,6 +99,8 @@ def _group(
         is_usual = name is None or name.strip().lower() == usual.name
         algorithm = usual if is_usual else catalog.find(str(name).strip())
     its_own = [o.name for o in algorithm.own_options]
+    spelled = {option.lower(): option for option in its_own}  # Config files have their keys in lower case.
+    given = {option if option in its_own else spelled.get(option, option): value for option, value in given.items()}
     given = {option: value for option, value in given.items() if value is not None or option in its_own}
     offered = [o for o in algorithm.all_options if o.name in (*_COMMON, *its_own)]
     _check_keys(key, given, algorithm, [*(o.name for o in (*_OWN, *offered)), "optimizer"])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any, Mapping, Sequence
 
 import tensorflow as tf
@@ -15,9 +14,9 @@ from ipu_optim.targets import Target
 _REPORTS = ("learning_rate", "gradient_norm")
 
 
-def is_report(name: str) -> bool:
-    """Whether a scalar only tells of the last update, for all weights or for a group. Nothing goes on from it."""
-    return re.split("[/.]", name)[0] in _REPORTS
+def is_group_report(name: str) -> bool:
+    """Whether a scalar only tells of a group's last update. Keras stores such names with a dot for the slash."""
+    return name.startswith(tuple(report + mark for report in _REPORTS for mark in "/."))
 
 
 class Counters:

@@ -185,7 +185,10 @@ class OptimizerState:
     def _takes_over(self, scalar: str, weight: tf.Variable, value: _compat.SavedValue) -> bool:
         """Whether a weight that shared this scalar of the algorithm is in a group now, and so will need its own."""
         is_grouped = group_of(weight, self.spec.options.groups) is not None
-        return is_grouped and not self._store.is_the_steps(scalar) and is_founder_in(value.slots_beside)
+        return is_grouped and self.may_be_the_algorithms(scalar) and is_founder_in(value.slots_beside)
+
+    def may_be_the_algorithms(self, scalar: str) -> bool:
+        return not self._store.is_the_steps(scalar) and is_late_in([scalar + PER_WEIGHT])
 
     def former_names(self) -> Mapping[str, tuple[tf.Variable, str]]:
         """Return the weight and the slot behind each name that format 1 gave a slot under a mirrored strategy."""

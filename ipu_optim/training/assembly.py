@@ -23,7 +23,7 @@ from ipu_optim.step import moving_average
 from ipu_optim.step.state import state_of
 from ipu_optim.training import program, settings, task
 from ipu_optim.training.data import Data, Share
-from ipu_optim.training.epochs import Clock, rate_follows_epochs
+from ipu_optim.training.epochs import Clock, paced
 from ipu_optim.training.model import Model
 from ipu_optim.training.newbob import Newbob
 from ipu_optim.training.storage.state import State
@@ -125,11 +125,12 @@ class Assembly:
             warnings.warn(message, ConfigWarning, stacklevel=2)
         self.function = loaded.function
         options = spec_of(self.function).options
-        if clock.has_changed and rate_follows_epochs(given, ends_in_epochs=bool(epochs) and "total_steps" not in given):
-            paced = {key: value for key, value in native.items() if key not in ("warmup", "warmup_steps", "first_step")}
-            paced["learning_rate"] = clock.paced(options)
-            self.function = loading.build(translation._replace(options=paced)).function
-        self.skips, self.averages = options.skips, bool(moving_average.slot_for(spec_of(self.function)))
+        if clock.has_changed:
+            ends_in_epochs = bool(epochs) and "total_steps" not in given
+            changes = paced(clock, spec_of(self.function), native, ends_in_epochs=ends_in_epochs)
+            self.function = loading.build(translation._replace(options={**native, **changes})).function
+        self.skips = bool(options.skips or options.skip_norm)
+        self.averages = bool(moving_average.slot_for(spec_of(self.function)))
         if self.options.allow_nonfinite_loss and not self.skips:
             refuse("trainer.allow_nonfinite_loss", True, "such a step would ruin the weights. Set skip_nonfinite too.")
 

@@ -11,6 +11,7 @@ from typing import Any, Callable, Sequence
 import tensorflow as tf
 
 from ipu_optim import _compat
+from ipu_optim.step.state import state_of
 from ipu_optim.training.assembly import Assembly
 from ipu_optim.training.model import Model
 
@@ -19,7 +20,7 @@ _FINE, _INFINITE, _NAN = range(3)
 
 def first_bad_tensor(parts: Assembly, position: int) -> str | None:
     """Describe the tensor behind the first bad loss or gradient of the step that follows `position` examples."""
-    strategy, loss_scale = parts.strategy, float(parts.function.metrics["loss_scale"])
+    strategy, loss_scale = parts.strategy, float(state_of(parts.function).step().counters.loss_scale())
     batches = _compat.without_tuning_thread(parts.data.training(position).take(parts.micro_batches))
     probe = _Probe(parts.model, list(parts.task.outputs).index("loss"), loss_scale)
     compiled = tf.function(probe, jit_compile=True, autograph=False)

@@ -6,13 +6,14 @@ them. So the run's end and its validations move, and a schedule in epochs is rea
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Callable, Mapping, NamedTuple
 
 import tensorflow as tf
 
-from ipu_optim.spec import rate
-from ipu_optim.spec.options import Options
+from ipu_optim.spec import changing, rate
 from ipu_optim.spec.schedules.parsing import needs_total_steps
+from ipu_optim.spec.specification import Spec
 from ipu_optim.training.storage.checkpoints import Record
 
 
@@ -46,19 +47,43 @@ class Clock(NamedTuple):
     def has_changed(self) -> bool:
         return bool(self.shift) or self.epoch != self.first_epoch
 
-    def paced(self, options: Options) -> Callable[[tf.Tensor], tf.Tensor]:
-        """Return the rate of `options`, which count the run's first steps, as a function of its present ones."""
-
-        def at(step: tf.Tensor) -> tf.Tensor:
-            first = tf.cast(tf.maximum(step + self.shift, 0), tf.float32) * self.first_epoch / self.epoch
-            return rate.on_device(options, first + options.first_step)
-
-        return at
+    def in_first_steps(self, step: tf.Tensor) -> tf.Tensor:
+        """Return how many of the run's first steps it would have taken to get as far."""
+        return tf.cast(tf.maximum(step + self.shift, 0), tf.float32) * self.first_epoch / self.epoch
 
 
-def rate_follows_epochs(given: Mapping[str, Any], *, ends_in_epochs: bool) -> bool:
-    """Whether a config's rate is a function of the epoch. The schedule decides, or without one the warm-up."""
-    schedule, warmup = given.get("learning_rate"), given.get("warmup")
+def paced(clock: Clock, spec: Spec, given: Mapping[str, Any], *, ends_in_epochs: bool) -> dict[str, Any]:
+    """Return the options to change, so that those which go by epochs keep their pace. `given` are those of `spec`.
+
+    Each becomes a function of the present step. A rate's function includes the warm-up, which all rates share. So
+    they all become functions, and the warm-up is taken out.
+    """
+    first = spec.options.first_step
+
+    def follows(key: str, value: Any) -> bool:
+        if key != "learning_rate" and not (isinstance(value, Mapping) and "schedule" in value):
+            return False
+        return _follows_epochs(value, given.get("warmup") if key == "learning_rate" else None, ends_in_epochs)
+
+    def function(at: Callable[[tf.Tensor], tf.Tensor], is_paced: bool) -> Callable[[tf.Tensor], tf.Tensor]:
+        return lambda step: at(clock.in_first_steps(step - first) + first if is_paced else step)
+
+    def changes(spec: Spec, written: Mapping[str, Any]) -> dict[str, Any]:
+        options = changing.among({**vars(spec.options), **spec.own_values})
+        curves = {key: each.on_device for key, each in options.items() if follows(key, written.get(key))}
+        if written.get("learning_rate") is not None:
+            curves["learning_rate"] = functools.partial(rate.on_device, spec.options)
+        return {key: function(at, follows(key, written[key])) for key, at in curves.items()}
+
+    groups = [(spec.of(group), written) for group, written in zip(spec.options.groups, given.get("groups", ()))]
+    if not any(follows(key, value) for each in (given, *(w for _, w in groups)) for key, value in each.items()):
+        return {}
+    result = {"warmup": None, "warmup_steps": 0, **changes(spec, given)}
+    return {**result, "groups": [{**written, **changes(own, written)} for own, written in groups]} if groups else result
+
+
+def _follows_epochs(schedule: Any, warmup: Any, ends_in_epochs: bool) -> bool:
+    """Whether a config's option is a function of the epoch. The schedule decides, or without one the warm-up."""
     if isinstance(schedule, Mapping) and needs_total_steps(schedule):
         return ends_in_epochs
     if isinstance(schedule, Mapping) and any(key.endswith("epochs") for key in schedule):

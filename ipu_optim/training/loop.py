@@ -125,9 +125,9 @@ class _Run:
                 raise ConfigError("Tuning and on_validation need scores, but the task has no validation data.")
             notices.introduce(self._display, parts, workers.count)
             if saved:
-                parts.state.restore(saved)
+                fresh = parts.state.restore(saved)
                 self._scores = saved.record.scores
-                notices.resuming(self._display, parts, saved, self._config)
+                notices.resuming(self._display, parts, saved, self._config, fresh)
             elif workers.is_chief and parts.options.initial_checkpoint:
                 function = parts.function if parts.options.keep_moments else None
                 warm_start(parts.options.initial_checkpoint, parts.model.variables, function)
@@ -144,7 +144,7 @@ class _Run:
         """Name the weights that are younger than the optimizer's state which the chief is about to load."""
         parts = self._parts
         if saved:
-            return late_in(saved)
+            return late_in(saved, parts.model.variables)
         if self._workers.is_chief and parts.options.initial_checkpoint and parts.options.keep_moments:
             return late_weights(parts.options.initial_checkpoint, parts.model.variables)
         return set()

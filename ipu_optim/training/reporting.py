@@ -63,7 +63,7 @@ def _describe(values: Mapping[str, float]) -> str:
     parts = [
         _FORMATS[key].format(value) if key in _FORMATS else f"{key} {value:.5g}"
         for key, value in values.items()
-        if key not in _LOGGED_ONLY
+        if key not in _LOGGED_ONLY and not key.startswith(("learning_rate/", "gradient_norm/"))
     ]
     return "  ".join([*parts, *([f"skipped {values['skipped_steps']}"] if values.get("skipped_steps") else [])])
 

@@ -6,6 +6,7 @@ is known.
 
 from __future__ import annotations
 
+import itertools
 import re
 import warnings
 from typing import Any, Collection, Iterable, Mapping, Sequence
@@ -17,7 +18,8 @@ from ipu_optim import _compat
 from ipu_optim._compat.keras import initialize_with_model, read
 from ipu_optim.errors import ConfigWarning
 from ipu_optim.step import variables
-from ipu_optim.step.state import OptimizerState, is_late_in, warn_of_inherited_age
+from ipu_optim.step.counters import is_group_report
+from ipu_optim.step.state import OptimizerState, is_founder_in, is_late_in, warn_of_inherited_age
 from ipu_optim.step.store import PER_WEIGHT
 
 RATE = "base_learning_rate"
@@ -123,7 +125,7 @@ class PositionalState:
 
     def load(self, values: Mapping[str, Any]) -> None:
         """Take a saved state. One that does not fit gives a warning, as in Keras, so that the weights still load."""
-        self._waiting = None
+        self._waiting, values = None, self._with_our_reports(values)
         if not self.weights and values.keys() > self.variables.keys():  # The rest is loaded when it is built.
             self._expected, self._waiting = list(values), values
             values = {name: values[name] for name in self.variables}
@@ -139,6 +141,11 @@ class PositionalState:
             self._check_rate(np.asarray(values[RATE]))
         for name, variable in self.variables.items():
             variable.assign(tf.cast(values[name], variable.dtype))
+
+    def _with_our_reports(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Groups may have been added, renamed or removed since. Nothing goes on from their metrics."""
+        ours = {name: np.float32(0) for name in self.variables if is_group_report(name)}
+        return {**ours, **{name: value for name, value in values.items() if name in ours or not is_group_report(name)}}
 
     def _check_rate(self, saved: Any) -> None:
         """Callbacks change the rate, so it is state. But who gave the factory another one expects to get that."""
@@ -159,7 +166,7 @@ class PositionalState:
     def completed(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Give the weights that have scalars of their own here, and none in `values`, the shared ones."""
         shared = {own: values[name] for own, name in self._shared_names().items() if name in values}
-        values = self._renamed(values)
+        values = self._renamed(self._with_our_reports(values))
         return {
             **dict.fromkeys(name for name in self.variables if name in shared or name in values),
             **shared,
@@ -220,12 +227,22 @@ class PositionalState:
                 saved.copy_into(shared, self.variables[own])
 
     def restore(self, name: str, value: _compat.SavedValue, weight: Any = None) -> None:
+        if name == "applied_steps" and self._state.spec.options.groups and not self.weights:
+            self._await_grouped_weights(value)
         if name not in self.variables:
             name = self._current_names().get(name, name)
         if name in self.variables:
             value.restore_into(self.variables[name])
         else:
             self._waiting_in_checkpoint[name] = value
+
+    def _await_grouped_weights(self, value: _compat.SavedValue) -> None:
+        """A weight that shared the algorithm's scalars may be in a group here, and get its own once it is built."""
+        names = set(value.origin.names) - value.origin.refused
+        shared = [name for name in names if not _SLOT.fullmatch(name) and self._state.may_be_the_algorithms(name)]
+        founders = [position for position, slots in _slots_by_position(names).items() if is_founder_in(slots)]
+        for position, name in itertools.product(founders, shared):
+            self._waiting_in_checkpoint[f"weight_{position}.{name}{PER_WEIGHT}"] = value.sibling(name)
 
 
 def _slots_by_position(names: Iterable[str]) -> dict[int, list[str]]:

@@ -8,7 +8,7 @@ newbob/<name>             the rate, and the history behind it
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Sequence
+from typing import Any, Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -16,16 +16,17 @@ import tensorflow as tf
 from ipu_optim.factory import OptimizerFunction
 from ipu_optim.step import moving_average
 from ipu_optim.step.state import is_late_in, state_of
+from ipu_optim.step.store import PER_WEIGHT
 from ipu_optim.training.errors import TrainingError
 from ipu_optim.training.newbob import Newbob
 from ipu_optim.training.storage.checkpoints import Checkpoint
 
 WEIGHTS, SLOTS, SCALARS = "weights/", "slots/", "optimizer/"
 _STREAK = f"{SCALARS}finite_streak"
-_OPTIONAL = (_STREAK, f"{SCALARS}gradient_norm", f"{SCALARS}consecutive_skipped_steps", "newbob/")
-"""These come and go with options that may change between two parts of a run, such as clipping."""
 _REPORTS = (f"{SCALARS}gradient_norm", f"{SCALARS}learning_rate")
-"""These only tell of the last step. If that was skipped, they may well not be finite."""
+"""The names that start so only tell of the last step. If that was skipped, they may well not be finite."""
+_OPTIONAL = (_STREAK, *_REPORTS, f"{SCALARS}consecutive_skipped_steps", "newbob/")
+"""These come and go with options that may change between two parts of a run, such as clipping."""
 _LISTED = 12
 
 
@@ -44,7 +45,10 @@ class State:
         untrained = {WEIGHTS + name: w for name, w in weights.items() if WEIGHTS + name not in self._trained}
         self.statistics = [variable for variable in untrained.values() if variable.dtype != tf.string]
         """What the stages may write, such as batch norm's moving mean. Each worker then has its own values."""
-        others = [*untrained, *(key for key in self.variables if key.startswith(SCALARS) and key not in _REPORTS)]
+        others = [
+            *untrained,
+            *(key for key in self.variables if key.startswith(SCALARS) and not key.startswith(_REPORTS)),
+        ]
         self._watched = [key for key in others if _is_finite(self.variables[key])]  # A mask may start with -inf.
 
     def numbers(self) -> list[tf.Variable]:
@@ -60,13 +64,17 @@ class State:
         return [key for key in self._watched if not _is_finite(self.variables[key])]
 
     def to_save(self) -> dict[str, Any]:
-        spoilt = [key for key in _REPORTS if key in self.variables and not _is_finite(self.variables[key])]
+        spoilt = [key for key, value in self.variables.items() if key.startswith(_REPORTS) and not _is_finite(value)]
         return {**self.variables, **dict.fromkeys(spoilt, np.float32(0))}
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        """Load all of a checkpoint, or, if it does not fit, nothing."""
-        stored, problems = dict(checkpoint.tensors), []
-        keys = [key for key in {**self.variables, **stored} if not key.startswith(_OPTIONAL)]
+    def restore(self, checkpoint: Checkpoint) -> list[str]:
+        """Load all of a checkpoint, or, if it does not fit, nothing. Returns the weights that begin to train now."""
+        stored, problems = self._regrouped(checkpoint.tensors), []
+        names = [key[len(WEIGHTS) :] for key in self.variables if key.startswith(WEIGHTS)]
+        ours, theirs = _state_by_weight(self.variables, names), _state_by_weight(stored, names)
+        fresh = [name for name in names if ours[name] and not theirs[name]]
+        unsaved = {key for name in fresh for key in ours[name]}
+        keys = [key for key in {**self.variables, **stored} if not key.startswith(_OPTIONAL) and key not in unsaved]
         if checkpoint.record.optimizer != self.optimizer:
             problems.append(f"the optimizer was {checkpoint.record.optimizer}, and is now {self.optimizer}")
             keys = [key for key in keys if key.startswith(WEIGHTS)]
@@ -82,6 +90,32 @@ class State:
             del stored[f"{SCALARS}loss_scale"]
         for key in stored.keys() & self.variables.keys():
             self.variables[key].assign(stored[key])
+        return fresh
+
+    def _regrouped(self, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Give each weight that has moved into a group the algorithm's scalars which it shared until now."""
+        stored, trained = dict(tensors), {weight for weight, _ in _slots_in(tensors)}
+        for weight, slot in _slots_in(self.variables):
+            shared = SCALARS + slot[: -len(PER_WEIGHT)]
+            if is_late_in([slot]) and weight in trained and shared in tensors:
+                stored.setdefault(f"{SLOTS}{weight}/{slot}", tensors[shared])
+                if shared not in self.variables:
+                    stored.pop(shared, None)
+        return stored
+
+
+def _slots_in(keys: Iterable[str]) -> list[tuple[str, str]]:
+    """Return the weight's name and the slot's, for each key that is of a slot."""
+    return [key[len(SLOTS) :].rpartition("/")[::2] for key in keys if key.startswith(SLOTS)]
+
+
+def _state_by_weight(keys: Collection[str], names: Sequence[str]) -> dict[str, list[str]]:
+    """Return the keys of each weight's state. An optimizer that makes variables itself names them after the weight."""
+    scalars = [key for key in keys if key.startswith(SCALARS) and not key.startswith(_OPTIONAL)]
+    found = {name: [key for key in scalars if f"/{name}/" in key[len(SCALARS) - 1 :]] for name in names}
+    for weight, slot in _slots_in(keys):
+        found.setdefault(weight, []).append(f"{SLOTS}{weight}/{slot}")
+    return found
 
 
 def _is_finite(variable: tf.Variable) -> bool:
@@ -110,10 +144,11 @@ def weights_in(checkpoint: Checkpoint, slot: str | None) -> dict[str, np.ndarray
     return weights
 
 
-def late_in(checkpoint: Checkpoint) -> set[str]:
-    """Name the weights that began to train after the others, and so have optimizer scalars of their own."""
-    slots = [key[len(SLOTS) :].rpartition("/") for key in checkpoint.tensors if key.startswith(SLOTS)]
-    return {weight for weight, _, slot in slots if is_late_in([slot])}
+def late_in(checkpoint: Checkpoint, names: Iterable[str]) -> set[str]:
+    """Name the weights that need optimizer scalars of their own: they have had them, or have not trained so far."""
+    slots = _slots_in(checkpoint.tensors)
+    untrained = set(names) - {weight for weight, _ in slots} if slots else set()
+    return untrained | {weight for weight, slot in slots if is_late_in([slot])}
 
 
 def misfit(name: str, stored: np.ndarray | None, variable: tf.Variable | None) -> str | None:

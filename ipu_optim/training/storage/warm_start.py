@@ -16,9 +16,12 @@ from ipu_optim._compat import unwrap
 from ipu_optim._compat.checkpoints import checkpointed_objects
 from ipu_optim.errors import ConfigError
 from ipu_optim.factory import OptimizerFunction
+from ipu_optim.spec.changing import Changing
 from ipu_optim.step import windows
+from ipu_optim.step.grouping import group_of
 from ipu_optim.step.restoring import algorithm_slots
 from ipu_optim.step.state import OptimizerState, is_founder_in, is_late_in, state_of
+from ipu_optim.step.store import PER_WEIGHT
 from ipu_optim.training.errors import TrainingError
 from ipu_optim.training.model import named
 from ipu_optim.training.storage import checkpoints, state
@@ -113,7 +116,6 @@ def _moments(
         optimizer.resume(weights[name], [slot for slot in slots if slot not in windows.NAMES])
     if tf.executing_eagerly() and not optimizer.slot_names():
         optimizer.create([weights[name] for name in weights if stored[name]], accumulators=False)
-    options = optimizer.spec.own_values
     loads: list[Any] = []
     ours = algorithm_slots(optimizer.slot_names())
     theirs = algorithm_slots(slot for slots in stored.values() for slot in slots)
@@ -127,29 +129,40 @@ def _moments(
         kept, needed = (", ".join(sorted(slots)) or "nothing" for slots in (theirs, ours))
         raise state.does_not_fit(prefix, [f"it keeps {kept} for each weight, and this optimizer {needed}"], fix)
 
-    factor = 1.0
-    if "momentum" in theirs and layout.by_keras:  # Keras accumulates -rate * gradient.
-        rate = 1.0 if options.get("rate_in_momentum") else _get(reader, layout.scalars.get("learning_rate", ""))
-        if not rate:
-            problem = "its momentum includes a learning rate that it does not store"
-            raise state.does_not_fit(prefix, [problem], "Set rate_in_momentum, as Keras has it.")
-        factor = -1 / float(rate)
+    spec = optimizer.spec
     for name, weight in weights.items():
+        options = spec.of(group_of(weight, spec.options.groups)).own_values
         for slot, variable in optimizer.slots(weight).items():
             if slot in stored[name] and (slot in theirs or is_late_in([slot])):
                 value = np.asarray(reader.get_tensor(stored[name][slot]))
-                loads.append(
-                    (f"{name}/{slot}", variable, value if layout.by_us else _as_ours(value, variable, slot, factor))
-                )
-
+                factor = _keras_factor(reader, layout, options, prefix) if slot == "momentum" else 1.0
+                value = value if layout.by_us else _as_ours(value, variable, slot, factor)
+                loads.append((f"{name}/{slot}", variable, value))
+            elif is_late_in([slot]) and is_founder_in(stored[name]):  # It is in a group here.
+                loads.append((f"{name}/{slot}", variable, _scalar(reader, layout, slot[: -len(PER_WEIGHT)], options)))
     for name, variable in optimizer.algorithm_scalars.items():
-        if name in ("beta1_power", "beta2_power") and layout.by_keras:
-            updates = int(reader.get_tensor(layout.scalars["iter"]))
-            loads.append((name, variable, np.asarray(options[name[:5]] ** (updates + 1), np.float32)))
-        else:
-            loads.append((name, variable, _get(reader, layout.scalars.get(name, ""))))
+        loads.append((name, variable, _scalar(reader, layout, name, spec.own_values)))
     _check(prefix, loads, fix)
     return loads
+
+
+def _keras_factor(reader: Any, layout: _Layout, options: Mapping[str, Any], prefix: Path) -> float:
+    """Return what makes a stored momentum ours. Keras accumulates -rate * gradient."""
+    if not layout.by_keras:
+        return 1.0
+    rate = 1.0 if options.get("rate_in_momentum") else _get(reader, layout.scalars.get("learning_rate", ""))
+    if not rate:
+        problem = "its momentum includes a learning rate that it does not store"
+        raise state.does_not_fit(prefix, [problem], "Set rate_in_momentum, as Keras has it.")
+    return -1 / float(rate)
+
+
+def _scalar(reader: Any, layout: _Layout, name: str, options: Mapping[str, Any]) -> np.ndarray | None:
+    if name not in ("beta1_power", "beta2_power") or not layout.by_keras:
+        return _get(reader, layout.scalars.get(name, ""))
+    beta = options[name[:5]]
+    beta = 0.9 if isinstance(beta, Changing) else beta  # Keras's default, since it does not say which it had.
+    return np.asarray(beta ** (int(reader.get_tensor(layout.scalars["iter"])) + 1), np.float32)
 
 
 def _as_ours(value: np.ndarray, variable: tf.Variable, slot: str, factor: float) -> np.ndarray:

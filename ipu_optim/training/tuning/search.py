@@ -11,6 +11,8 @@ from typing import Any, Mapping, Optional
 from typing_extensions import Literal
 
 from ipu_optim import optimizers, registry, schema  # noqa: F401  (importing the optimizers registers them)
+from ipu_optim.config.document import Place
+from ipu_optim.config.overrides import group_position
 from ipu_optim.schema import REQUIRED, Count, Positive, Steps, option, refuse
 from ipu_optim.spec.options import Options
 from ipu_optim.training import settings, task
@@ -100,6 +102,8 @@ def tune_options(config: Mapping[str, Any]) -> TuneOptions:
         start = ".".join(parts[: 2 if parts[0] in ("task", "trainer") else 1])
         if start in ("trainer.score", "trainer.maximize"):
             refuse("tune.space", key, "all trials must be judged alike. Set it in the trainer section.")
+        if start == "groups" and len(parts) > 2 and "groups" not in options.space:
+            group_position(config.get("groups"), parts[1], Place(f"tune.space.{key}"))
         if own is not None or parts[0] != "task":
             schema.check_keys({start: key}, known, "the config", "tune.space.")
     return options
@@ -111,6 +115,11 @@ def with_values(config: Mapping[str, Any], values: Mapping[str, Any]) -> dict[st
     for key, value in values.items():
         *parents, last = key.split(".")
         section = result
+        if len(parents) > 1 and parents[0] == "groups":
+            position = group_position(result.get("groups"), parents[1], Place(f"tune.space.{key}"))
+            result["groups"] = list(result["groups"])
+            section = result["groups"][position] = dict(result["groups"][position])
+            parents = parents[2:]
         for parent in parents:
             inner = section.get(parent)
             if not isinstance(inner, (Mapping, type(None))):
