@@ -125,6 +125,32 @@ def test_another_thread_reads_whole_rounds_while_the_program_runs():
     assert np.array([*rounds, *outfeed]).tolist() == np.arange(400).reshape(200, 2).tolist()
 
 
+@pytest.mark.parametrize(("replicas", "dtype"), [(1, tf.float32), (2, tf.float32), (2, tf.float16)])
+@pytest.mark.parametrize("arithmetic", ["cpu", "ipu"])
+def test_a_nested_compiled_function_may_use_the_feeds(replicas, dtype, arithmetic, request):
+    if arithmetic == "ipu":
+        request.getfixturevalue("ipu_arithmetic")
+    configure(replicas)
+    strategy = ipu.ipu_strategy.IPUStrategy()
+    with strategy.scope():
+        batches, outfeed = iter(tf.data.Dataset.range(8).map(lambda x: tf.cast(x, dtype))), Outfeed()
+
+    @tf.function(jit_compile=True)
+    def step(index, batches):
+        x = tf.function(lambda x: 3 * x, jit_compile=True)(next(batches))
+        if index % 2 == 1:
+            outfeed.enqueue(x)
+
+    @tf.function(jit_compile=True)
+    def program(batches):
+        for index in tf.range(4):
+            step(index, batches)
+
+    strategy.run(program, [batches])
+    expected = 3 * np.arange(4 * replicas).reshape(4, replicas)[1::2]
+    assert outfeed.dequeue().numpy().ravel().tolist() == expected.ravel().tolist()
+
+
 def test_an_infeed_is_started_and_restarted_by_its_initializer():
     configure(1)
     infeed = ipu.ipu_infeed_queue.IPUInfeedQueue(tf.data.Dataset.from_tensor_slices([1, 2, 3]))

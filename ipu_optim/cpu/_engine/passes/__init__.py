@@ -17,6 +17,7 @@ from ipu_optim.cpu._engine.passes import (
     rounding,
     traps,
     unchecking,
+    uncompiling,
     unfusing,
     widening,
 )
@@ -28,8 +29,9 @@ from ipu_optim.device.arithmetic import Behaviour
 def with_cpu_arithmetic(library: Library, graph: tf.Graph) -> Library:
     """`graph` is where the program was traced."""
     if not op_kinds.uses_float16(library):
-        return library
+        return uncompiling.run(library)
     library = rounding.with_sizes(library, graph)
+    library = uncompiling.run(library)
     library = unfusing.common_updates(library)
     library = hoisting.run(library)
     library = widening.run(library)
@@ -38,6 +40,7 @@ def with_cpu_arithmetic(library: Library, graph: tf.Graph) -> Library:
 
 def with_ipu_arithmetic(library: Library, behaviour: Behaviour, replicas: int, tally: Tally | None) -> Library:
     """The program then takes further arguments: the keys for rounding, and the tally's handle if there is one."""
+    library = uncompiling.run(library)
     library = unfusing.compiled_functions(library)
     library = merging.run(library)
     library = unfusing.all_updates(library)
