@@ -14,9 +14,10 @@ from ipu_optim.spec.options import Options
 from ipu_optim.step.surroundings import Surroundings
 
 
-def look_around(options: Options, *, in_pipeline: bool = False) -> Surroundings:
+def look_around(options: Options, *, in_pipeline: bool = False, in_keras: bool = False) -> Surroundings:
     callers, target = _compat.Callers(), targets.current()
     accumulation = target.accumulation(callers) or (targets.Accumulation() if in_pipeline else None)
+    accumulation = accumulation and accumulation._replace(by_keras=in_keras)
     around = Surroundings(target, accumulation, callers.scale_the_loss(), callers.synchronous_replicas())
     if around.wrapper_scales and options.loss_scale != 1:
         message = (

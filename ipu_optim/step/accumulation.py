@@ -14,13 +14,18 @@ from ipu_optim.step.gradients import Gradients
 from ipu_optim.targets import Accumulation
 
 _FIX = "Pass **optimizer_function.pipeline_kwargs to pipeline()."
+_COUNT_IN_KERAS = "Leave it out, or give the model's gradient_accumulation_steps_per_replica."
+_SUMS_IN_KERAS = (
+    "Pass gradient_accumulation_reduction_method='running_mean' where you set the model's count, or else float32 as "
+    "gradient_accumulation_dtype to set_pipelining_options, or as dtype to set_gradient_accumulation_options."
+)
 
 
 def completed(options: Options, outside: Accumulation | None) -> Accumulation:
     """Fill in what is not known with what the options ask for. A count that remains unknown is taken for 1."""
-    count, method, shards_state = outside or Accumulation()
-    count = options.gradient_accumulation_count or (1 if count is None else count)
-    return Accumulation(count, method or options.accumulation_method, shards_state)
+    how = outside or Accumulation()
+    count = options.gradient_accumulation_count or (1 if how.count is None else how.count)
+    return how._replace(count=count, method=how.method or options.accumulation_method)
 
 
 def multiple(how: Accumulation) -> Any:
@@ -32,7 +37,7 @@ def divisor(options: Options, how: Accumulation) -> Any:
     """Return what an accumulated gradient is divided by, to be the mean or the sum that the options ask for."""
     if options.reduction == "sum":
         return 1 if how.method == "SUM" else 1 / _number(how.count)
-    return multiple(how) if options.gradient_accumulation_count else 1  # With no count, it is used as it comes.
+    return multiple(how) if options.gradient_accumulation_count or how.by_keras else 1  # Else it is used as it comes.
 
 
 def for_exchange(gradients: Gradients, options: Options, how: Accumulation) -> tuple[Gradients, Any]:
@@ -55,12 +60,14 @@ def warn_of_sums(options: Options, outside: Accumulation, dtypes: set[tf.DType],
     if outside.method != "SUM" or (not tf.is_tensor(outside.count) and outside.count == 1):
         return
     if tf.float16 in dtypes:
-        message = (
-            "Micro-batches are summed in float16 accumulators, which overflow long before their mean would. "
-            "Accumulate in float32, or as a running mean, which gradient_dtype='float16' asks for. " + _FIX
-        )
+        fix = f"Accumulate in float32, or as a running mean, which gradient_dtype='float16' asks for. {_FIX}"
+        message = "Micro-batches are summed in float16 accumulators, which overflow long before their mean would. "
+        message += _SUMS_IN_KERAS if outside.by_keras else fix
         warnings.warn(message, IpuWarning, stacklevel=2)
-    if expects_mean and options.reduction == "mean" and not (options.gradient_accumulation_count or options.weighted):
+    divides = (
+        options.gradient_accumulation_count or options.weighted or (outside.by_keras and outside.count is not None)
+    )
+    if expects_mean and options.reduction == "mean" and not divides:
         message = (
             "Micro-batches are summed, and the factory has no gradient_accumulation_count to divide by, so the update "
             "is that of their sum. Give the factory the count, or say reduction='sum' if that is meant."
@@ -82,6 +89,7 @@ def check_count(options: Options, outside: Accumulation) -> list[tf.Operation]:
         name = "gradient_accumulation_count_differs_from_the_pipeline"  # All that an IPU shows.
         return [tf.debugging.Assert(tf.equal(outside.count, count), [message, outside.count], name=name)]
     if outside.count != count:
-        problem = f"the pipeline accumulates {outside.count} micro-batches. {_FIX}"
+        who, fix = ("model", _COUNT_IN_KERAS) if outside.by_keras else ("pipeline", _FIX)
+        problem = f"the {who} accumulates {outside.count} micro-batches. {fix}"
         schema.refuse("gradient_accumulation_count", count, problem)
     return []

@@ -23,6 +23,8 @@ class Accumulation(NamedTuple):
     count: Any = None
     method: str | None = None
     shards_state: bool = False
+    by_keras: bool = False
+    """A Keras optimizer steps over the mean even if its factory was not told the count."""
 
 
 class Target(abc.ABC):

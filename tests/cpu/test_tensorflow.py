@@ -4,11 +4,10 @@ import gc
 import weakref
 
 import numpy as np
-import pytest
 import tensorflow as tf
 from tensorflow.python.eager import context
 
-from ipu_optim import IpuWarning, ipu
+from ipu_optim import ipu
 from tests.cpu.programs import Outfeed, pipelining, plain, refused, scaled, v1
 from tests.harness import Runner, configure
 

@@ -1,11 +1,13 @@
 """`keras_optimizer()`, driven as Graphcore's Keras drives it."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose
 
-from ipu_optim import ConfigError, ConfigWarning, sgd, sgdm
+from ipu_optim import ConfigError, sgd, sgdm
 from ipu_optim._compat.keras import keras
 from ipu_optim.step import variables
 from tests import harness
@@ -71,9 +73,11 @@ def test_weights_outside_var_list_get_no_accumulator():
 
 
 @keras_2
-def test_a_sum_that_the_factory_cannot_divide_is_reported():
-    with pytest.warns(ConfigWarning, match="no gradient_accumulation_count to divide by"):
-        assert through_graphcore_keras(sgd(1), [[1] * 4], count=4).w == -4
+@pytest.mark.parametrize("backend", [contextlib.nullcontext, stand_in.in_use])
+def test_a_factory_with_no_count_divides_by_the_models(backend):
+    with backend():
+        assert through_graphcore_keras(sgd(1), [[1] * 4], count=4).w == -1
+        assert through_graphcore_keras(sgd(1, reduction="sum"), [[1] * 4], count=4).w == -4
 
 
 @keras_2

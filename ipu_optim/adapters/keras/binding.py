@@ -87,7 +87,7 @@ class Binding:
                 "and clips with its options clip_norm, clip_tensor_norm and clip_value."
             )
             warnings.warn(message, ConfigWarning, stacklevel=3)
-        pairs, around = list(grads_and_vars), look_around(self.options)
+        pairs, around = list(grads_and_vars), look_around(self.options, in_keras=True)
         if not around.accumulation:
             self._note_batch()
         self.saved.build([weight for _, weight in pairs])

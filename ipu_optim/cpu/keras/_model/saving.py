@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from ipu_optim._compat import keras_graphs
 from ipu_optim._compat.keras import IS_KERAS_3
-from ipu_optim.cpu.keras._model import assignments, settings
+from ipu_optim.cpu.keras._model import assignments, building, settings
 from ipu_optim.cpu.keras._model.extension import extension_of, is_subclassed, overrides
 from ipu_optim.errors import IpuWarning
 
@@ -85,6 +85,10 @@ def load_saved_model(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 
 
 def save(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    extension = extension_of(model)
+    if _entries(model) and extension.input_specs is not None and not extension.was_called:
+        with model.distribute_strategy.scope():  # Keras 2 only saves a subclassed model that was called.
+            building.build_for(model, (extension.input_specs,), training=False)
     if _entries(model) and not (IS_KERAS_3 and is_subclassed(model)) and _STAGES not in model.get_config():
         message = (
             f"{type(model).__name__}.get_config leaves out its parent's config, so the stages and the IPU options are "

@@ -10,3 +10,6 @@ from ipu_optim.cpu.keras.extensions.pipeline_stage_assignment import (
     SequentialLayerPipelineStageAssignment,
     SequentialNestedModelPipelineStageAssignment,
 )
+
+# Graphcore's modules for each kind of model hold that kind's assignments too.
+functional_extensions = model_extensions = sequential_extensions = pipeline_stage_assignment
