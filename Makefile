@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TENSORFLOW ?=
 BIN := $(VENV)/bin
-SHORT := tests/keras_optimizer tests/test_keras_layers.py tests/released tests/test_state.py tests/test_step.py \
+SHORT := tests/keras_optimizer tests/pipelined_keras tests/test_keras_layers.py tests/released tests/test_state.py tests/test_step.py \
 	tests/cpu/test_pipeline.py tests/training/test_checkpoints.py -k 'not kills_at_random'
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2

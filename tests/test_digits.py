@@ -21,3 +21,9 @@ def test_the_demo_reports_backend_and_accuracy(tmp_path):
     output = python(EXAMPLE, cwd=tmp_path).stdout
     assert "backend: cpu" in output
     assert float(re.search(r"held-out accuracy: ([\d.]+)%", output)[1]) >= 95
+
+
+def test_the_pipelined_keras_model_learns(tmp_path):
+    output = python(EXAMPLE.with_name("pipelined_keras.py"), cwd=tmp_path)
+    assert float(re.search(r"held-out accuracy: ([\d.]+)%", output.stdout)[1]) >= 95
+    assert "IpuWarning" not in output.stderr

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 import ipu_optim
 from ipu_optim import _compat
-from ipu_optim._compat.keras import IS_KERAS_3, keras
+from ipu_optim._compat.keras import IS_KERAS_3, inside, keras
 from tests.shared import ROOT
 
 v1 = tf.compat.v1
@@ -54,11 +54,27 @@ def tracked():
     return parent
 
 
+def model():
+    made = keras.Model(x := keras.Input([1]), layer()(x))
+    made.compile(loss="mse")
+    return made
+
+
 KERAS_3 = {
+    "_assert_compile_called _assert_input_compatibility _call_has_training_arg _compute_loss _initial_epoch _losses "
+    "_flatten_metrics_in_order _inputs_struct _outputs_struct _loss_tracker _standardize_inputs _symbolic_build": model,
+    "_functional": keras.Sequential,
     "_value _trainable _constraint": lambda: keras.Variable(0.0),
     "_clip_gradients _apply_weight_decay _learning_rate _get_variable_index": lambda: keras.optimizers.SGD(),
 }
+KERAS_2_6 = {"_maybe_load_initial_epoch_from_ckpt": model}
+LATER_KERAS_2 = {"_maybe_load_initial_counters_from_ckpt _validate_target_and_loss": model}
 KERAS_2 = {
+    "_assert_compile_was_called _conform_to_reference_input _flatten_to_reference_inputs _eager_losses "
+    "_nested_inputs _nested_outputs _steps_per_execution": model,
+    "_graph_initialized": keras.Sequential,
+    "_make_class_weight_map_fn": lambda: inside("engine.data_adapter"),
+    **(LATER_KERAS_2 if hasattr(keras.Model, "compute_loss") else KERAS_2_6),
     "_trainable _trainable_weights": layer,
     "_decayed_lr _initial_decay _aggregate_gradients _transform_gradients _transform_unaggregated_gradients "
     "_resource_apply_dense": lambda: getattr(keras.optimizers, "legacy", keras.optimizers).SGD(),
@@ -94,6 +110,8 @@ OWNERS = {
     "_proto_id": position,
     "_UnreadVariable": lambda: importlib.import_module("tensorflow.python.ops.resource_variable_ops"),
     "_VARSTORE_KEY": lambda: importlib.import_module("tensorflow.python.ops.variable_scope"),
+    "_summary_state": lambda: importlib.import_module("tensorflow.python.ops.summary_ops_v2"),
+    "_clear_losses _flatten_layers _inbound_nodes _nodes_by_depth _should_eval": model,
     **(KERAS_3 if IS_KERAS_3 else KERAS_2),
     **(ESTIMATORS if hasattr(v1, "estimator") else {}),
 }
@@ -130,7 +148,7 @@ def test_a_private_name_is_still_there(names):
 
 
 def test_every_private_name_is_listed_above():
-    listed = {name for names in (*OWNERS, *KERAS_2, *KERAS_3) for name in names.split()}
+    listed = {name for names in (*OWNERS, *KERAS_2, *KERAS_2_6, *LATER_KERAS_2, *KERAS_3) for name in names.split()}
     assert len(foreign_names(INSIDE)) > 10
     assert foreign_names(INSIDE) - listed == set()
 

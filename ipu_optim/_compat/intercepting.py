@@ -35,5 +35,6 @@ def _through(chain: list[Handler], method: Callable[..., Any]) -> Callable[..., 
             proceed = functools.partial(handler, proceed)
         return proceed(*args, **kwargs)
 
-    call.__signature__ = inspect.signature(method)  # type: ignore[attr-defined]  # Keras asks getfullargspec.
+    if method.__name__ == "__init__":  # Keras asks getfullargspec, which does not look through a wrapper.
+        call.__signature__ = inspect.signature(method)  # type: ignore[attr-defined]
     return call

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, ContextManager, Mapping, NamedTuple
+from typing import Any, Callable, ContextManager, Mapping, NamedTuple
 
 import tensorflow as tf
+from tensorflow.python.ops import summary_ops_v2
 
 from ipu_optim._compat.keras import IS_KERAS_3, inside, keras
 from ipu_optim._compat.variables import unwrap
@@ -142,6 +143,12 @@ def write_batch_summaries(logs: Mapping[str, Any], step: int) -> None:
     """Later versions of Keras leave this to the TensorBoard callback."""
     if _IS_2_6:
         inside("engine.training").write_scalar_summaries(logs, step)
+
+
+def summary_carrier() -> Callable[[], None]:
+    """Return what gives another thread this one's summary writer, which Keras 3's TensorBoard swaps at each batch."""
+    writer = summary_ops_v2._summary_state.writer if IS_KERAS_3 else None
+    return lambda: setattr(summary_ops_v2._summary_state, "writer", writer)
 
 
 def in_order(model: Any, logs: Mapping[str, Any]) -> Any:

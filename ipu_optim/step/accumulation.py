@@ -64,10 +64,8 @@ def warn_of_sums(options: Options, outside: Accumulation, dtypes: set[tf.DType],
         message = "Micro-batches are summed in float16 accumulators, which overflow long before their mean would. "
         message += _SUMS_IN_KERAS if outside.by_keras else fix
         warnings.warn(message, IpuWarning, stacklevel=2)
-    divides = (
-        options.gradient_accumulation_count or options.weighted or (outside.by_keras and outside.count is not None)
-    )
-    if expects_mean and options.reduction == "mean" and not divides:
+    has_count = options.gradient_accumulation_count or (outside.by_keras and outside.count is not None)
+    if expects_mean and options.reduction == "mean" and not (has_count or options.weighted):
         message = (
             "Micro-batches are summed, and the factory has no gradient_accumulation_count to divide by, so the update "
             "is that of their sum. Give the factory the count, or say reduction='sum' if that is meant."

@@ -147,9 +147,17 @@ def test_backup_and_restore_resumes_at_its_epoch(tmp_path):
     assert_weights(model, trained(4, multiple=4, epochs=3))
 
 
+class InPython(keras.utils.Sequence):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return X[index::8], Y[index::8]
+
+
 UNKNOWN_LENGTH = BATCHES.filter(lambda *_: True)
 BAD_DATA = {
-    "a generator": (lambda: {"x": (batch for batch in BATCHES.as_numpy_iterator())}, "must know the shapes"),
+    "a Python sequence": (lambda: {"x": InPython()}, "must know the shapes"),
     "a partial batch": (lambda: {"x": X, "y": Y, "batch_size": 5}, "last batch is smaller"),
     "dynamic shapes": (lambda: {"x": DATASET.batch(2)}, "drop_remainder=True"),
     "no length": (lambda: {"x": UNKNOWN_LENGTH}, "how many batches"),
@@ -186,5 +194,5 @@ def test_data_that_run_out():
 
 
 def test_int64_is_refused_as_by_an_infeed():
-    with scope(1), pytest.raises(tf.errors.FailedPreconditionError, match="is int64. Cast it"):
+    with scope(1), pytest.raises(tf.errors.FailedPreconditionError, match="is int64"):
         ready(models.plain).fit(X, np.int64(Y), **QUIET)

@@ -85,7 +85,7 @@ def test_a_bad_list_is_refused_and_changes_nothing(in_scope, edit, message):
 
 @pytest.mark.parametrize("stages", [[1, 1, 2], [0, 2, 2], [0, 1, 0], [0, 1]])
 def test_the_stages_of_a_sequential_model_rise_by_one(in_scope, stages):
-    with pytest.raises(ValueError, match="stage|assignments"):
+    with pytest.raises(ValueError, match=r"stage|assignments"):
         models.plain().set_pipeline_stage_assignment(stages)
 
 
@@ -109,7 +109,7 @@ def test_a_subclassed_model_needs_its_inputs_first(in_scope):
     class Embeds(keras.Model):
         def __init__(self):
             super().__init__()
-            self.table, self.bits = keras.layers.Embedding(4, 2), keras.layers.Lambda(lambda x: x & 3)
+            self.table, self.bits = keras.layers.Embedding(4, 2), keras.layers.Lambda(lambda x: x & 3, (2,))
 
         def call(self, inputs):
             return self.table(self.bits(inputs["ids"]))

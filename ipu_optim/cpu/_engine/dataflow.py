@@ -30,6 +30,7 @@ class Dataflow:
         self._graph = tf.compat.v1.get_default_graph()
         self._variables = {handle.op: variable for variable, handle in _compat.variables_read_by(self._graph)}
         self._stage_of = {op: stage for stage in stages for op in stage.ops if op not in self._variables}
+        self._is_refused = False
         self._users: dict[tf.Operation, dict[int, int]] = {}
         """For each variable's handle, the stages that use it, and their IPUs."""
         for op, stage in self._stage_of.items():
@@ -46,6 +47,7 @@ class Dataflow:
                     "Put those stages on the same IPU with device_mapping."
                 )
                 markers.declare(refusal=["UnimplementedError", message])
+                self._is_refused = True
         written = {
             self._variables[op.inputs[0].op].name
             for op in self._graph.get_operations()
@@ -69,7 +71,7 @@ class Dataflow:
                 for source in self._sources([getattr(gradient, "values", gradient)], _is_backward):
                     reach.setdefault(source, set()).update(ipus_of.get(id(variable), set()) - {ALL_DEVICES})
         for source, ipus in reach.items():
-            if len(ipus) > 1:
+            if len(ipus) > 1 and not self._is_refused:
                 _warn(
                     f"compute_gradients applies {self._name(source)} to gradients on IPUs {sorted(ipus)}. An IPU is "
                     "likely to refuse that, as a value reaches only one of them. Do it in apply_gradients."

@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.machinery
-import importlib.util
 import re
 import sys
 from types import ModuleType
@@ -30,11 +29,11 @@ _KERAS = (
 
 
 class _Importer:
-    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
+    def find_spec(self, name: str, path: Any = None, *_: Any) -> importlib.machinery.ModuleSpec | None:
         match = _ALIAS.fullmatch(name)
         if match is None:
             return None
-        if importlib.util.find_spec(_PACKAGE + match[1]) is None:
+        if match[1] and importlib.machinery.PathFinder.find_spec(name, path) is None:
             raise ModuleNotFoundError(f"ipu_optim's CPU fallback has no keras.ipu{match[1]}.", name=name)
         return importlib.machinery.ModuleSpec(name, self, loader_state=_PACKAGE + match[1])  # type: ignore[arg-type]
 

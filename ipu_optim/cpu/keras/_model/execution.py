@@ -74,7 +74,7 @@ class Run:
         sums_outfeed = settings.pipelining_accumulate_outfeed and self._kind != PREDICT
         on_thread = settings.asynchronous_callbacks and not sums_outfeed
         reported: Future[None] | None = None
-        with ThreadPoolExecutor(1) as thread:
+        with ThreadPoolExecutor(1, initializer=keras_loops.summary_carrier()) as thread:
             for step in self._data.steps()[start // self._work.steps :]:
                 if not on_thread:
                     begin(step)
