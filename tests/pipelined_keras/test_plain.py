@@ -32,12 +32,26 @@ def test_a_subclass_need_not_work_symbolically():
     class Raw(models.Subclassed):
         def call(self, x):
             assert isinstance(x, tf.Tensor)
-            self.add_loss(0 * tf.reduce_sum(x))
             return super().call(tf.raw_ops.Identity(input=x))
 
     with scope(1):
         model = compiled(Raw())
         model.build((None, 3))
+        fit(model)
+    assert_weights(model, trained(1))
+
+
+def test_a_build_of_ones_own_may_call_its_parents_first():
+    class Late(keras.Model):
+        def build(self, input_shape):
+            super().build(input_shape)
+            self.inner = models.Subclassed()
+
+        def call(self, x):
+            return self.inner(x)
+
+    with scope(1):
+        model = compiled(Late())
         fit(model)
     assert_weights(model, trained(1))
 

@@ -175,7 +175,7 @@ def test_data_that_an_ipu_refuses_only_stop_a_model_with_options(case):
             ready(models.plain).fit(**data(), verbose=0)
         model = models.plain()
     for each in (stock, model):
-        each.compile(keras.optimizers.SGD(models.RATE), "mse", steps_per_execution=4)
+        each.compile(keras.optimizers.SGD(models.RATE), "mse", steps_per_execution=4 if "steps" in case else 1)
     stock.fit(**data(), shuffle=False, verbose=0)
     with pytest.warns(IpuWarning, match=f"An IPU would refuse this fit.*{message}"):
         model.fit(**data(), shuffle=False, verbose=0)

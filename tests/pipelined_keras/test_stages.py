@@ -52,6 +52,17 @@ def test_a_calls_stage_wins_over_its_layers(in_scope):
         keras.Model(x, dense(2)(first(x)))
 
 
+def test_a_list_or_a_reset_overrules_the_scopes_in_call(in_scope):
+    model = models.Scoped()
+    model.build((None, 3))
+    assert stages_of(model.get_pipeline_stage_assignment()) == [0, 1, 1]
+    assign(model, 0, 0, 1).compile(steps_per_execution=2)
+    model.predict(X, **QUIET)
+    assert stages_of(model.get_pipeline_stage_assignment()) == [0, 0, 1]
+    model.reset_pipeline_stage_assignment()
+    assert stages_of(model.get_pipeline_stage_assignment()) == [None] * 3
+
+
 def test_the_summary(in_scope):
     lines = []
     model = keras.Sequential([keras.Sequential([dense(0)], name="inner"), dense(1)], name="outer")
@@ -229,7 +240,7 @@ def test_options_that_do_not_act_are_reported(in_scope):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         fit(model)
-        model.reset_pipeline_stage_assignment()
+        model.compile("sgd", "mse")
         model.train_on_batch(X, Y)
     said = " ".join(str(each.message) for each in caught if each.category is IpuWarning)
     for part in ("Sequential model ignores PipelineStage", "set_pipelining_options has no effect", "train_on_batch"):

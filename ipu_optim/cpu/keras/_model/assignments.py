@@ -57,7 +57,8 @@ def in_force(model: Any) -> list[Any]:
 
 def current(model: Any) -> list[Any]:
     """Return those in force, or else a list in which only nested models may have stages."""
-    return copied(in_force(model)) or _blank(model)
+    is_open = is_subclassed(model) and not extension_of(model).has_chosen_stages
+    return copied(in_force(model)) or (from_scopes(model) if is_open else []) or _blank(model)
 
 
 def _blank(model: Any) -> list[Any]:

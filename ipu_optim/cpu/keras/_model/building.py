@@ -28,10 +28,9 @@ def _watching_for_stages(model: Any) -> Iterator[None]:
     """A subclassed model is first called as stock Keras calls it. Only one with stages must also work symbolically."""
     extension, scopes = extension_of(model), marks.current.scopes
     yield
-    if is_subclassed(model) and not (extension.has_looked_for_stages or extension.saved_stages):
-        if marks.current.scopes > scopes or marks.stage_of(*keras_graphs.all_layers(model)) is not None:
-            take_stages_from_scopes(model)
-        extension.has_looked_for_stages = True
+    has_scopes = marks.current.scopes > scopes or marks.stage_of(*keras_graphs.all_layers(model)) is not None
+    if has_scopes and is_subclassed(model) and not extension.has_chosen_stages:
+        take_stages_from_scopes(model)
 
 
 def build_for(model: Any, batch_spec: Any, training: bool) -> None:
@@ -41,7 +40,7 @@ def build_for(model: Any, batch_spec: Any, training: bool) -> None:
     def call(batch: Any) -> None:
         x = keras_loops.unpacked(batch)[0]
         keras_loops.forward(model, x, training)
-        if extension.input_specs is None:
+        if extension.graph is None:
             extension.input_specs = tf.nest.map_structure(lambda each: tf.TensorSpec(each.shape, each.dtype), x)
 
     if not (extension.was_called if is_subclassed(model) else model.built):
@@ -57,28 +56,25 @@ def build_for(model: Any, batch_spec: Any, training: bool) -> None:
 def build(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     """Stand in for `build` of a subclassed model, which also takes `keras.Input` objects to learn the dtypes."""
     extension, given = extension_of(model), [*args, *kwargs.values()]
-    if (
-        extension is None
-        or not is_subclassed(model)
-        or keras_graphs.is_in_call()
-        or len(given) != 1
-        or given[0] is None
-    ):
+    is_asked = extension and is_subclassed(model) and len(given) == 1 and not keras_graphs.is_in_call()
+    specs = tracing.specs_from(given[0]) if is_asked else None
+    if specs is None:
         return stock(model, *args, **kwargs)
-    specs = tracing.specs_from(given[0])
-    has_inputs = any(map(keras_graphs.is_symbolic, tf.nest.flatten(given)))
     if extension.graph is None or specs != extension.input_specs:
         extension.saved_stages = extension.saved_stages or assignments.to_config(model, extension.assignments)
         extension.input_specs, extension.graph, extension.assignments = specs, None, []
+    if IS_KERAS_3 and type(model).build is not keras.Model.build:  # It may not have made its layers yet.
+        return stock(model, *args, **kwargs)
+    has_inputs = any(map(keras_graphs.is_symbolic, tf.nest.flatten(given)))
     with model.distribute_strategy.scope(), _watching_for_stages(model):
         if not (has_inputs or IS_KERAS_3):
             return stock(model, *args, **kwargs)
         try:
             with keras_graphs.in_call_of(model, None):
                 tracing.traced(lambda x: model.call(x, **tracing.required_keywords(model)), specs)
-        except (TypeError, ValueError, NotImplementedError):
+        except Exception:
             if has_inputs:
                 raise
-            return stock(model, *args, **kwargs)  # Keras 3 leaves the layers to the first call.
+            return stock(model, *args, **kwargs)  # Keras 3 leaves the layers to the first call, which knows the dtypes.
         model.built = True
     return None

@@ -24,7 +24,8 @@ class Extension:
     graph: Any = None
     """Of a subclassed model: the functional model that its `call` amounts to, for those inputs."""
     was_called: bool = False
-    has_looked_for_stages: bool = False
+    has_chosen_stages: bool = False
+    """Whether assignments were set, reset or loaded. `PipelineStage` scopes in `call` then have no say."""
     programs: dict[str, Any] = field(default_factory=dict)
     accumulator: tuple[Any, Any] = (None, None)
     """The arguments of any Keras optimizer that accumulates for `fit`, and that one. It must outlast a trace."""
@@ -35,7 +36,7 @@ class Extension:
         self.programs.clear()
 
     def assign(self, assignments: list[Any]) -> None:
-        self.assignments, self.saved_stages = assignments, []
+        self.assignments, self.saved_stages, self.has_chosen_stages = assignments, [], True
         self.change()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import numbers
 import warnings
 from typing import Any, Callable
 
@@ -27,18 +28,20 @@ def traced(function: Callable[[Any], Any], specs: Any) -> None:
 
 
 def specs_from(input_shape: Any) -> Any:
-    """Turn what `build` was given, shapes or `keras.Input`s in any structure, into `TensorSpec`s."""
+    """Turn shapes or `keras.Input`s in any structure into `TensorSpec`s. Return None for anything else."""
     if keras_graphs.is_symbolic(input_shape):
         return tf.TensorSpec(input_shape.shape, input_shape.dtype)
+    if isinstance(input_shape, tf.TensorShape):
+        return tf.TensorSpec(input_shape, keras.backend.floatx()) if input_shape.rank else None
     if isinstance(input_shape, dict):
-        return {key: specs_from(each) for key, each in input_shape.items()}
-    if not isinstance(input_shape, (list, tuple, tf.TensorShape)):
-        raise ValueError(f"build was given {input_shape!r}. Give shapes with a batch axis, or keras.Input objects.")
-    if any(
-        isinstance(each, (list, tuple, dict, tf.TensorShape)) or keras_graphs.is_symbolic(each) for each in input_shape
-    ):
-        return [specs_from(each) for each in input_shape]
-    return tf.TensorSpec(input_shape, keras.backend.floatx())
+        specs: Any = {key: specs_from(each) for key, each in input_shape.items()}
+    elif not isinstance(input_shape, (list, tuple)):
+        return None
+    elif all(each is None or (isinstance(each, numbers.Integral) and int(each) >= 0) for each in input_shape):
+        return specs_from(tf.TensorShape(input_shape))
+    else:
+        specs = [specs_from(each) for each in input_shape]
+    return None if any(each is None for each in tf.nest.flatten(specs)) else specs
 
 
 def graph_of(model: Any) -> Any:
