@@ -19,7 +19,7 @@ keras = tf.keras
 STAGES, REPLICAS, MICRO_BATCH, ACCUMULATED, EPOCHS = 2, 2, 10, 4, 8
 
 
-def build_model() -> keras.Model:
+def build_model() -> tf.keras.Model:
     """Call this in the scope of an `IPUStrategy`."""
     images = keras.Input([8, 8, 1])
     with keras.ipu.PipelineStage(0):

@@ -117,7 +117,7 @@ def build_compiled_parts(model: Any, batch_spec: Any) -> None:
 def trainable_as_compiled(model: Any) -> ContextManager[Any]:
     if IS_KERAS_3:
         return contextlib.nullcontext()
-    return inside("engine.training_utils").RespectCompiledTrainableState(model)  # type: ignore[no-any-return]
+    return inside("engine.training_utils").RespectCompiledTrainableState(model)
 
 
 def step_counter(model: Any, kind: str) -> tf.Variable | None:

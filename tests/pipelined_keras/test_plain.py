@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 import ipu_optim
 from ipu_optim import ConfigWarning, IpuWarning
 from ipu_optim._compat.keras import keras
-from tests.keras_optimizer.networks import keras_2
+from tests.keras_optimizer.networks import keras_2, keras_3
 from tests.pipelined_keras import models
 from tests.pipelined_keras.models import QUIET, RATE, START, X, Y, assert_weights, fit, scope, trained
 
@@ -41,6 +41,7 @@ def test_a_subclass_need_not_work_symbolically():
     assert_weights(model, trained(1))
 
 
+@keras_3
 def test_a_build_of_ones_own_may_call_its_parents_first():
     class Late(keras.Model):
         def build(self, input_shape):

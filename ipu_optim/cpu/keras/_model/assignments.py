@@ -52,7 +52,7 @@ def in_force(model: Any) -> list[Any]:
     extension = extension_of(model)
     if extension.saved_stages:
         extension.assign(_restored(model, extension.saved_stages))
-    return extension.assignments  # type: ignore[no-any-return]
+    return extension.assignments
 
 
 def current(model: Any) -> list[Any]:

@@ -42,7 +42,7 @@ class Extension:
 
 def attach(model: Any) -> Extension:
     """Not with `setattr`, through which Keras would wrap and track the contents."""
-    return vars(model).setdefault(_KEY, Extension())  # type: ignore[no-any-return]
+    return vars(model).setdefault(_KEY, Extension())
 
 
 def extension_of(model: Any) -> Any:

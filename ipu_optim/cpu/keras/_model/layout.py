@@ -87,13 +87,13 @@ class Layout:
     def _add(self, assignment: Any, layer: Any, arguments: Any, count: int | None) -> Any:
         if assignment.is_nested_model:
             args, kwargs = arguments
-            inputs, *others = [*args, *(value for value in kwargs.values() if value is not None)]
-            if others:
+            given = [*args, *(value for value in kwargs.values() if value is not None)]
+            if len(given) > 1:
                 self._dropped.append(
                     f"A pipeline calls the layers of {layer.name} one by one, so all arguments of that model but the "
                     "first are lost, such as training=False. Pass them to its layers, or wrap it in a layer."
                 )
-            return self._add_model(layer, assignment.pipeline_stage_assignments, inputs)
+            return self._add_model(layer, assignment.pipeline_stage_assignments, given[0])
         stage = assignment.pipeline_stage
         if not isinstance(stage, numbers.Integral) or stage < 0:
             raise ValueError(

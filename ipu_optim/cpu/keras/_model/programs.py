@@ -33,7 +33,7 @@ class Work(NamedTuple):
     batch_spec: Any
     steps: int
     """For one replica, in one execution."""
-    count: int
+    accumulated: int
     """Micro-batches per update."""
     replicas: int
 
@@ -46,7 +46,7 @@ def program_for(model: Any, work: Work, layout: Layout | None) -> Program:
     programs = extension_of(model).programs
     if work.kind not in programs or programs[work.kind][0] != key:
         programs[work.kind] = key, Program(model, work, layout)
-    return programs[work.kind][1]  # type: ignore[no-any-return]
+    return programs[work.kind][1]
 
 
 class _LenientOutfeed(IPUOutfeedQueue):
@@ -129,7 +129,7 @@ class Program:
             batch = tf.nest.pack_sequence_as(work.batch_spec, list(tensors))
             with _compat.autograph_enabled():
                 if work.kind == TRAIN:
-                    outputs = training.train_step(model, batch, work.count)
+                    outputs = training.train_step(model, batch, work.accumulated)
                 else:
                     outputs = _compat.converted_like_caller(getattr(model, f"{work.kind}_step"))(batch)
             flat = self._flat(tf.nest.map_structure(self._over_replicas, outputs))
@@ -171,8 +171,8 @@ class Program:
         keywords = known_keywords(settings.pipelining_kwargs, pipelining_ops.pipeline, "set_pipelining_options")
         return pipelining_ops.pipeline(
             stages.Stages(model, layout, work.batch_spec, work.kind, finish).functions(),
-            gradient_accumulation_count=work.count if trains else work.steps,
-            repeat_count=work.steps // work.count if trains else 1,
+            gradient_accumulation_count=work.accumulated if trains else work.steps,
+            repeat_count=work.steps // work.accumulated if trains else 1,
             infeed_queue=self._infeed,
             outfeed_queue=self._outfeed,
             optimizer_function=optimizer_function if trains else None,
