@@ -65,7 +65,9 @@ KERAS_3 = {
     "_flatten_metrics_in_order _inputs_struct _outputs_struct _loss_tracker _standardize_inputs _symbolic_build": model,
     "_functional": keras.Sequential,
     "_value _trainable _constraint": lambda: keras.Variable(0.0),
-    "_clip_gradients _apply_weight_decay _learning_rate _get_variable_index": lambda: keras.optimizers.SGD(),
+    "_clip_gradients _apply_weight_decay _learning_rate _get_variable_index _check_variables_are_known": lambda: (
+        keras.optimizers.SGD()
+    ),
 }
 KERAS_2_6 = {"_maybe_load_initial_epoch_from_ckpt": model}
 LATER_KERAS_2 = {"_maybe_load_initial_counters_from_ckpt _validate_target_and_loss": model}

@@ -8,6 +8,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import control_flow_util
+from tensorflow.python.saved_model import save_context
 
 
 def enclosing_graphs() -> Iterator[tf.Graph]:
@@ -63,3 +64,8 @@ def is_eager_tensor(tensor: object) -> bool:
 def override_reduction(strategy: tf.distribute.Strategy, reduce: Callable[[Any, Any], Any]) -> None:
     """Make a strategy reduce each value with `reduce(reduce_op, value)`."""
     strategy.extended._reduce_to = lambda reduce_op, value, *_, **__: reduce(reduce_op, value)
+
+
+def is_saving_a_model() -> bool:
+    """Whether functions are being traced for a SavedModel."""
+    return bool(save_context.in_save_context())

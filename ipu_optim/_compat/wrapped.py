@@ -30,6 +30,8 @@ def create_slots(optimizer: Any, weights: Sequence[Any]) -> None:
             optimizer._create_all_weights(weights)
         elif not getattr(optimizer, "built", False):
             optimizer.build(weights)
+        elif IS_KERAS_3:
+            optimizer._check_variables_are_known(weights)
 
 
 def summed_over_replicas(optimizer: Any, pairs: Pairs) -> Pairs:

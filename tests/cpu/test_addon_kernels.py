@@ -41,6 +41,7 @@ def test_a_recurrent_kernel_is_the_stock_layer(kind, options, lengths):
     x, state = tf.Variable(random(BATCH, TIME, FEATURES)), [random(BATCH, UNITS), -random(BATCH, UNITS) / 2]
     layer = getattr(keras.layers, kind)(UNITS, return_sequences=True, return_state=True, **options)
     layer.build(x.shape)
+    layer.supports_masking = True
     layer.set_weights([random(*weight.shape).numpy() / 2 for weight in layer.weights])
     mask = tf.sequence_mask(lengths or [TIME] * BATCH)
 

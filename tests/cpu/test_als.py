@@ -223,9 +223,10 @@ def test_what_is_refused(make, error, message):
 def test_a_layer_captures_its_gradients_also_after_saving(kind, expected, tmp_path):
     original = keras.Sequential([keras.Input([1]), kind(keras.layers.Dense(2, "relu", name="d"))])
     original.set_weights([np.float32([[1, -1]]), np.zeros(2)])
-    path = str(tmp_path / ("model.keras" if IS_KERAS_3 else "model.h5"))
-    original.save(path)
-    for model in original, keras.models.load_model(path):
+    paths = [str(tmp_path / name) for name in ("model.h5", "model.keras" if IS_KERAS_3 else "saved_model")]
+    for path in paths:
+        original.save(path)
+    for model in [original, *map(keras.models.load_model, paths)]:
         with ipu.eager.backprop.GradientCaptureTape() as tape:
             loss = tf.reduce_sum(model(tf.constant([[2.0]])) * [3, 5])
         assert tape.gradient(loss, model.trainable_weights)[0].numpy().tolist() == [[6, 0]]

@@ -18,7 +18,11 @@ class QuarterTensor:
     __init__ = needed_by("f8_ops.QuarterTensor", _INSTEAD)
 
 
-create_metadata = needed_by("f8_ops.create_metadata", _INSTEAD)
+def create_metadata(fmt: Format, scale: int = 0) -> int:
+    """Return the byte that has the format in its top bit, and the scale in its six lowest."""
+    return 128 * (fmt == Format.F143) + scale % 64
+
+
 convert_to_f8 = needed_by("f8_ops.convert_to_f8", _INSTEAD)
 convert_from_f8 = needed_by("f8_ops.convert_from_f8", _INSTEAD)
 f8_matmul = needed_by("f8_ops.f8_matmul", _INSTEAD)

@@ -140,7 +140,8 @@ class Wrapper(_Base, metaclass=_PlainCall):
     if IS_KERAS_3:
 
         def build(self, variables: Sequence[Any]) -> None:
-            self._build_for(variables)
+            if variables:  # Loading an HDF5 model passes none.
+                self._build_for(variables)
 
         def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
             weights = vars(self).get("_to_train", ()) if trainable_variables is None else trainable_variables
