@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ipu_optim
 from ipu_optim import ConfigError, ConfigWarning, adam, adamw, sgd, sgdm
+from ipu_optim.step.state import state_of
 from ipu_optim.verification import reference
 from tests import registered
 from tests.harness import train
@@ -178,6 +179,17 @@ def test_a_group_that_changes_its_algorithm_leaves_the_others_their_state(tmp_pa
         tf.train.Checkpoint(optimizer=function, weights=variables).read(path).expect_partial()
     right[0] = reference.trained("sgdm", middle, [(0.1, g) for g in GRADIENTS[0, 2:]])
     assert_allclose(steps(function, variables, range(2, 6)), right, atol=1e-6)
+
+
+def test_the_names_under_which_groups_are_stored():
+    """Checkpoints hold these, so they must stay."""
+    function, variables = adam(0.1, groups=[{"name": "head", "match": "w0"}]), weights()[:1]
+    steps(function, variables, [0])
+    assert function.get_slot_names() == ["beta1_power.per_weight", "beta2_power.per_weight", "m", "v"]
+    assert [name for name in state_of(function).scalars if "head" in name] == [
+        "learning_rate/head",
+        "gradient_norm/head",
+    ]
 
 
 def test_groups_are_part_of_the_value():

@@ -246,6 +246,16 @@ def test_a_schedule_with_state_sharding(sdk, name):
     np.testing.assert_allclose(result.w, right, atol=1e-5)
 
 
+def test_groups_and_options_that_change_with_state_sharding(sdk):
+    def run(**pipeline):
+        options = {**OPTIONS["changing"], **OPTIONS["groups"], "weight_decay": FALLING, "clip_norm": FALLING}
+        function = ipu_optim.lamb(FALLING, gradient_accumulation_count=3, **options)
+        return train(function, GRADIENTS, "function", initial=INITIAL, replicas=2, **pipeline).weights
+
+    for actual, right in zip(run(replicated_optimizer_state_sharding=True), run()):
+        np.testing.assert_allclose(actual, right, atol=1e-6)
+
+
 def test_the_stand_in_refuses_a_schedule_that_ends_up_in_a_shard(sdk, monkeypatch):
     monkeypatch.setattr(Callers, "sdk_accumulation", lambda *_: (None, "SUM", False))
     function = ipu_optim.lamb({"schedule": "cosine", "initial": 0.1, "decay_steps": 9})
