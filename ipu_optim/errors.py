@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import difflib
-from typing import Any, Iterable
+import re
+from typing import Any, Iterable, Sequence
 
 from ipu_optim import passwords
+
+_LONGEST_WORD, _LONGEST_MESSAGE = 300, 1500
 
 
 class ConfigError(ValueError):
@@ -23,7 +26,7 @@ class ConfigError(ValueError):
     def __init__(
         self, *args: object, key: str | None = None, value: object = None, problem: str | None = None, source: str = ""
     ) -> None:
-        super().__init__(*(passwords.hidden_in_prose(each) if isinstance(each, str) else each for each in args))
+        super().__init__(*(shortened(each) if isinstance(each, str) else each for each in args))
         self.key, self.value, self.problem, self.source = key, value, problem, source
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -47,9 +50,24 @@ class IpuWarning(UserWarning):
     """The program runs, but is likely to fail or to train wrongly on an IPU."""
 
 
+def shortened(message: str) -> str:
+    """Return a message without passwords, and without the middle of whatever a config has made too long in it."""
+
+    def cut(text: str, limit: int) -> str:
+        return text if len(text) <= limit else f"{text[: limit // 2 - 2]}...{text[2 - limit // 2 :]}"
+
+    words = re.sub(r"\S+", lambda word: cut(word[0], _LONGEST_WORD), passwords.hidden_in_prose(message))
+    return cut(words, _LONGEST_MESSAGE)
+
+
+def listed(names: Sequence[str], most: int) -> str:
+    """Join names for a message, and count those beyond the first `most`."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
 def suggest(name: object, known: Iterable[str]) -> str:
     """Return a sentence that offers the nearest of the `known` names, or an empty string."""
-    word, names = str(name).lower(), list(known)
+    word, names = str(name)[:_LONGEST_WORD].lower(), [each for each in known if len(each) < _LONGEST_WORD]
     initials = [each for each in names if "_" in each and word == "".join(part[:1] for part in each.split("_"))]
     close = initials or difflib.get_close_matches(word, names, n=1)
     return f" Did you mean {close[0]!r}?" if close else ""

@@ -9,6 +9,7 @@ from typing import Any, Iterator, Mapping
 import tensorflow as tf
 
 from ipu_optim import schema
+from ipu_optim.adapters.outputs import check_loss
 from ipu_optim.adapters.v1 import StepOptimizer
 from ipu_optim.backend import api
 from ipu_optim.spec import rate
@@ -36,6 +37,8 @@ class OptimizerFunction(StateOwner):
             schema.refuse("outputs", names, problem)
         supplied = {name: value for name, value in zip(names, outputs) if name}
         _check_outputs(supplied, names)
+        if "outputs" in self._spec.stated:
+            check_loss(outputs, names)
         loss = supplied.pop("loss")
         optimizer = StepOptimizer(self._state, supplied, in_pipeline=True)
         return api().pipelining_ops.OptimizerFunctionOutput(optimizer, loss)

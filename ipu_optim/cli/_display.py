@@ -10,6 +10,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+_MOST_ITEMS = 50
+
 
 def console() -> Console:
     """Return a console that prints text as it is: a config's values may look like rich's markup."""
@@ -23,6 +25,8 @@ def shown(value: Any) -> str:
         return {None: "null", True: "true", False: "false"}[value]
     if isinstance(value, float):
         return str(int(value)) if value.is_integer() and abs(value) < 1e15 else f"{value:.6g}"
+    if isinstance(value, (list, tuple)) and len(value) > _MOST_ITEMS:
+        return f"{shown(value[:5])[:-1]}, ... {len(value):,} in all ..., {shown(value[-2:])[1:]}"
     if isinstance(value, (list, tuple)):
         return f"[{', '.join(map(shown, value))}]"
     if isinstance(value, dict):

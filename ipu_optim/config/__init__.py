@@ -35,8 +35,8 @@ def from_config(
 
     Args:
         source: A file's path, or a mapping.
-        dialect: native, model_garden, graphcore_conformer, graphcore_bert, graphcore_cnns, deepmd or returnn.
-            Unset, it is recognised from the keys.
+        dialect: native, keras, model_garden, graphcore_cnns_tf2, graphcore_bert_tf2, graphcore_cnns, graphcore_bert,
+            graphcore_conformer, deepmd or returnn. Unset, it is recognised from the keys.
         key: The block to read, in a file that holds several configs.
         base: A file or mapping that `source` is laid over, such as a Model Garden experiment's defaults.
         total_steps: The run's length in updates. It wins over the config's.

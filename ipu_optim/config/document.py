@@ -21,6 +21,11 @@ def normalize_key(key: object) -> str:
     return str(key).strip().lower().replace("-", "_")
 
 
+def is_comment(key: object) -> bool:
+    """JSON has no comments, so people write them under keys that start with `_`, often under one key many times."""
+    return str(key).startswith("_")
+
+
 class Place(NamedTuple):
     source: str = ""
     line: int | None = None
@@ -56,7 +61,7 @@ class Table(Dict[Any, Any]):
         self.lines: dict[Any, int | None] = {}
 
     def add(self, key: Any, value: Any, place: Place) -> None:
-        if key in self and not _same(value, self[key], place.source):
+        if key in self and not is_comment(key) and not _same(value, self[key], place.source):
             first = f"to {brief(self[key])} on line {self.lines[key]}"
             place.fail(f"{key} is set twice: {first}, and here to {brief(value)}. Keep one of them.")
         self[key] = value

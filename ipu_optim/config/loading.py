@@ -5,18 +5,20 @@ from __future__ import annotations
 from typing import Any, Iterable, NamedTuple
 
 from ipu_optim import optimizers, registry, schema  # noqa: F401  (importing the optimizers registers them)
+from ipu_optim.config.detection import check_native
 from ipu_optim.config.dialects import DIALECTS
 from ipu_optim.config.document import KeyPath, Place, lookup, normalize_key
 from ipu_optim.config.reading import Source
-from ipu_optim.config.section import Origin, argument
-from ipu_optim.config.translation import Translation, translate
+from ipu_optim.config.section import Origin, argument, readable
+from ipu_optim.config.translation import Translation, translate, unread
 from ipu_optim.errors import ConfigError
 from ipu_optim.factory import OptimizerFunction
+from ipu_optim.spec import catalog
 from ipu_optim.spec.moving_average import MovingAverage
 from ipu_optim.spec.options import Options
 from ipu_optim.spec.schedules.parsing import needs_total_steps
 
-_SIZES = ("batch_size", "num_examples", "total_steps", "groups")
+_AMBIGUOUS = ("batch_size", "num_examples", "total_steps", "groups")
 """Native options that apps also have, for purposes of their own."""
 _ALL_DEFAULTS = {"loss_scale": "dynamic", "moving_average": MovingAverage().decay}
 
@@ -42,13 +44,27 @@ def load(source: Source, settings: Iterable[str] = (), **arguments: Any) -> Load
 
 
 def build(translation: Translation) -> Loaded:
-    warnings = [*dict.fromkeys(translation.warnings), *_unread_options(translation)]
+    warnings = [*translation.warnings, *_unread_options(translation)]
+    _check_native(translation)
     try:
         function = _function(translation, warnings)
     except ConfigError as error:
         raise _located(error, translation) from error.__cause__
     where = translation.source, translation.dialect
-    return Loaded(function, *where, translation.sections, translation.origins, warnings, _trainer_only(translation))
+    return Loaded(
+        function, *where, translation.sections, translation.origins, readable(warnings), _trainer_only(translation)
+    )
+
+
+def _check_native(translation: Translation) -> None:
+    if not translation.unrecognised:
+        return
+    name, factories = str(translation.options.get("optimizer")).strip().lower(), registry.available()
+    if name in factories:
+        catalog.find(name)  # It may be another package's, whose options count too.
+    known = {normalize_key(option.name) for algorithm in catalog.loaded() for option in algorithm.all_options}
+    still_set = {key: value for key, value in translation.unrecognised.items() if key in translation.options}
+    check_native(still_set, {"optimizer", *known}, factories, translation.source)
 
 
 def _tidy(value: Any, key: str = "") -> Any:
@@ -79,6 +95,8 @@ def _function(translation: Translation, warnings: list[str]) -> OptimizerFunctio
     if not isinstance(name, str):
         schema.refuse("optimizer", name, "give a name, such as adam, and put its options beside it.")
     name = name.strip()
+    if translation.dialect != "native":  # Stated, the loss's position is checked against the last stage.
+        options.setdefault("outputs", ("loss",))
     accepted = {normalize_key(o.name): o.name for o in (*schema.options_of(Options), *registry.own_options(name))}
     for key in _left_behind(translation, accepted):
         del options[key]
@@ -119,8 +137,8 @@ def _left_behind(translation: Translation, accepted: Iterable[str]) -> list[str]
 
 
 def _unread_options(translation: Translation) -> list[str]:
-    names = {"optimizer", *(o.name for o in schema.options_of(Options))} - set(_SIZES)
-    problem = f"is not read: the {translation.dialect} dialect has no such setting there. Pass it as an override."
+    names = {"optimizer", *(o.name for o in schema.options_of(Options))} - set(_AMBIGUOUS)
+    problem = unread(translation.dialect)
     return [
         origin.place.says(f"{origin.key}: {schema.brief(origin.value)} {problem}")
         for origin in translation.unread

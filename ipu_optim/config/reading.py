@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import json
 import os
 import re
@@ -20,6 +21,13 @@ _PARSERS = {
     **dict.fromkeys([".json", ".jsonc"], json_text.parse),
     ".toml": toml_text.parse,
 }
+_PASTED = (
+    (r"\r+\n?", "\n"),
+    (r"\A\ufeff+|\u200b|(?<!\x1a)\x1a+\Z", ""),
+    (r"\A(\s*)```\w*\n(.*\n)```\s*\Z", r"\1\n\2"),
+    (r"\xa0", " "),
+)
+"""What comes along when a config is copied between systems, or from a web page. Lines keep their numbers."""
 
 
 def read(source: Source) -> Document:
@@ -29,7 +37,7 @@ def read(source: Source) -> Document:
     if not isinstance(source, (str, os.PathLike)):
         raise ConfigError(f"A config is a file's path or a mapping; got {brief(source)}.")
     name = os.fspath(source)
-    text = _decode(_contents(name), name)
+    text = _text(_contents(name), name)
     tree = _parser(name, text)(text, name)
     if tree is None:
         Place(name).fail("the file is empty. Start with 'optimizer: adam' and 'learning_rate: 0.001'.")
@@ -55,18 +63,23 @@ def _contents(name: str) -> bytes:
     return raw
 
 
-def _decode(raw: bytes, name: str) -> str:
-    encoding = json.detect_encoding(raw)  # By the byte-order mark, or by where the zero bytes are.
+def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
+    """Read a byte that is no UTF-8 as Windows editors mean it when they save as ANSI."""
+    if not isinstance(error, UnicodeDecodeError) or error.encoding != "utf-8":
+        raise error
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("ipu_optim.cp1252", _as_windows_1252)
+
+
+def _text(raw: bytes, name: str) -> str:
     try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError:
-        if encoding != "utf-8":
-            Place(name).fail(f"it starts as {encoding} text, but does not go on so. Save it as UTF-8.")
-        text = raw.decode("cp1252", errors="replace")  # What Windows editors call ANSI.
-    text = re.sub(r"\r+\n?", "\n", text).lstrip("\ufeff").rstrip("\x1a")
-    # What comes along when a config is copied from a web page or a chat. Lines keep their numbers.
-    text = re.sub(r"\A(\s*)```\w*\n(.*\n)```\s*\Z", r"\1\n\2", text, flags=re.DOTALL)
-    text = text.replace("\xa0", " ").replace("\u200b", "")
+        text = raw.decode(json.detect_encoding(raw), "ipu_optim.cp1252")
+    except UnicodeDecodeError as error:
+        Place(name).fail(f"it starts as {error.encoding} text, but does not go on so. Save it as UTF-8.")
+    for pattern, replacement in _PASTED:
+        text = re.sub(pattern, replacement, text, flags=re.DOTALL)
     control = re.search(r"[\x00-\x08\x0b\x0e-\x1f]", text)
     if control:
         place = Place(name, text.count("\n", 0, control.start()) + 1)

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import difflib
-from typing import Any, Collection, Mapping, NamedTuple, NoReturn, Tuple
+from typing import Any, Callable, Collection, Iterable, Mapping, NamedTuple, NoReturn, Tuple
 
 from ipu_optim import schema
-from ipu_optim.config.document import Document, KeyPath, Place, lookup, normalize_key
-from ipu_optim.errors import ConfigError, suggest
+from ipu_optim.config.document import Document, KeyPath, Place, is_comment, lookup, normalize_key
+from ipu_optim.errors import ConfigError, shortened, suggest
 
 Declaration = Mapping[str, Tuple[Any, Any]]
 """The type and the default of each key of a section."""
+MOST_WARNINGS = 50
+_MOST_COMPARED = 2000
 
 
 class Request(NamedTuple):
@@ -39,6 +41,13 @@ class Traced(NamedTuple):
     origins: tuple[Origin, ...]
 
 
+def readable(warnings: Iterable[str]) -> list[str]:
+    """Return each warning once, and no more of them than a person would read."""
+    distinct = list(dict.fromkeys(warnings))
+    rest = ["There are more warnings than these. Is this the right file?"] if len(distinct) > MOST_WARNINGS else []
+    return [*map(shortened, distinct[:MOST_WARNINGS]), *rest]
+
+
 def argument(name: str) -> str:
     """Name an argument of `from_config` for both kinds of user."""
     return f"{name}= (--{name.replace('_', '-')})"
@@ -54,7 +63,7 @@ class Section:
         self.data: dict[Any, Any] = lookup(document.data, *keys) or {}
         for key, value in self.data.items():
             first = self._spelling.setdefault(normalize_key(key), key)
-            if first != key and schema.key_of(self.data[first]) != schema.key_of(value):
+            if first != key and not is_comment(key) and schema.key_of(self.data[first]) != schema.key_of(value):
                 both = f"{first}: {schema.brief(self.data[first])} and {key}: {schema.brief(value)}"
                 self.place(first).fail(f"{self.name(first)} is set twice, as {both}. Keep one of them.")
 
@@ -86,6 +95,11 @@ class Section:
         if key in self and not isinstance(self.raw(key), dict):
             self.refuse(key, "expected a mapping.")
         return Section(self._document, self._warnings, (*self._keys, self._spelling.get(normalize_key(key), key)))
+
+    def unpacked(self, unpack: Callable[[Any], Any]) -> Section:
+        """Pass each value through `unpack`, for a program that wraps some of them."""
+        self.data = {key: unpack(value) for key, value in self.data.items()}
+        return self
 
     def blank(self) -> Section:
         """Return a section with no keys, in which every setting has its default."""
@@ -162,21 +176,28 @@ class Section:
     def undeclared(self) -> list[str]:
         """Return the keys that are set and not declared. Those that start with `_` are comments."""
         declared = set(map(normalize_key, self._declared))
-        return [key for key in self._spelling if key in self and key not in declared and not key.startswith("_")]
+        return [key for key in self._spelling if key in self and key not in declared and not is_comment(key)]
 
     def check_closed(self) -> Section:
         """Check a section in which every key concerns the update."""
-        for key in self.undeclared():
+        unknown = self.undeclared()
+        for key in unknown[: MOST_WARNINGS + 1]:
             meant = self._resembles(key, 0.8)
             if meant:
                 self.refuse(key, f"there is no such setting. Did you mean {meant!r}?")
             self.warn(key, "is not honoured: it has no counterpart here.")
-            self.declare({key: (Any, None)})
+        return self.declare(dict.fromkeys(unknown, (Any, None)))
+
+    def check_complete(self) -> Section:
+        """Name all required keys that are absent at once."""
+        absent = [key for key, (_, default) in self._declared.items() if default is schema.REQUIRED and key not in self]
+        if absent:
+            self.lacks([*map(self.name, absent)], "Set it." if len(absent) == 1 else "Set them.")
         return self
 
     def check_open(self) -> Section:
         """Check a section that also holds the model's and the program's settings, for slips of the pen."""
-        for key in self.undeclared():
+        for key in self.undeclared()[:_MOST_COMPARED]:
             meant = self._resembles(key, 0.85)
             if meant:
                 self.warn(key, f"is not read. Did you mean {meant!r}?")

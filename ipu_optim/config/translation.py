@@ -6,12 +6,14 @@ from typing import Any, Iterable, Mapping, NamedTuple, Optional
 
 from ipu_optim import schema
 from ipu_optim.config import dialects
+from ipu_optim.config.detection import dialect_of
 from ipu_optim.config.dialects import model_garden, native
+from ipu_optim.config.dialects._evidence import unread_settings
 from ipu_optim.config.document import Document, KeyPath, Place, find_key, lookup, normalize_key
 from ipu_optim.config.overrides import COMMAND_LINE, Setting, with_settings
 from ipu_optim.config.reading import Source, read
-from ipu_optim.config.section import Origin, Request, Section, Traced, argument
-from ipu_optim.errors import suggest
+from ipu_optim.config.section import MOST_WARNINGS, Origin, Request, Section, Traced, readable
+from ipu_optim.errors import listed, suggest
 
 _ALTERNATIVES = {"warmup": ("warmup_steps",), "warmup_steps": ("warmup",)}
 _RATE_OPTIONS = ("learning_rate", "warmup", "warmup_steps", "first_step")
@@ -32,6 +34,8 @@ class Translation(NamedTuple):
     unread: tuple[Origin, ...]
     """The top-level settings that the dialect does not know."""
     warnings: list[str]
+    unrecognised: Mapping[str, Any]
+    """The config's own settings, if it is taken as native only because no other dialect fits."""
 
 
 def translate(
@@ -52,7 +56,8 @@ def translate(
     """
     whole, below = read(source), None if base is None else read(base)
     document = _select(whole, key)
-    name = _dialect(document, below, dialect, whole.data.values() if key else ())
+    found = dialect_of(document, below, dialect, whole.data.values() if key else ())
+    name = found or "native"
     if below is not None:
         document, below = model_garden.aligned(document, below) if name == "model_garden" else (document, below)
         document = document.over(below)
@@ -71,15 +76,18 @@ def translate(
     config = Section(document, warnings)
     origins: dict[KeyPath, tuple[Origin, ...]] = {}
     options = _untraced(dialects.DIALECTS[name].translate(config, request), (), origins, name == "native")
+    unrecognised = {} if found else {option: options[option] for option in options if option not in native.SECTIONS}
+    _warn_of_unread(config, name)
     replaced = options.get("optimizer") if request.optimizer else None
     for setting, _ in changes:
         _make_room(options, setting)
     for setting, place in changes:
         _override(options, origins, setting, place, name)
     sections = {section: options.pop(section) for section in native.SECTIONS if section in options}
-    unread = config.trace(None, *config.undeclared()).origins if name != "native" else ()
+    rest = config.trace(None, *config.undeclared()).origins if name != "native" else ()
     overridden = frozenset(setting.path[0] for setting, _ in changes)
-    return Translation(document.source, name, options, sections, origins, overridden, replaced, unread, warnings)
+    parts = options, sections, origins, overridden, replaced, rest
+    return Translation(document.source, name, *parts, readable(warnings), unrecognised)
 
 
 def _select(document: Document, key: str | None) -> Document:
@@ -90,27 +98,22 @@ def _select(document: Document, key: str | None) -> Document:
     for part in [key] if find_key(document.data, key) in document.data else key.split("."):
         blocks = [str(name) for name, value in document.data.items() if isinstance(value, dict)]
         if not isinstance(lookup(document.data, part), dict):
-            fix = suggest(part, blocks) or (f" It has {', '.join(blocks)}." if blocks else " Leave the key out.")
+            fix = suggest(part, blocks) or (f" It has {listed(blocks, 40)}." if blocks else " Leave the key out.")
             Place(document.source).fail(f"key: {key!r} is not valid: the config has no block {part!r}.{fix}")
         document = document.inside(find_key(document.data, part))
     return document
 
 
-def _dialect(document: Document, base: Document | None, chosen: str | None, siblings: Iterable[Any]) -> str:
-    if chosen is not None and normalize_key(chosen) not in dialects.DIALECTS:
-        schema.refuse("dialect", chosen, schema.choose(chosen, dialects.DIALECTS))
-    name = dialects.recognise(document.data)
-    if base is not None and name in (None, "native"):  # An overlay may be too short to show its dialect.
-        name = dialects.recognise(base.data) or name
-    if name is None:
-        blocks = [str(key) for key, value in document.data.items() if isinstance(value, dict)]
-        configs = [key for key in blocks if dialects.recognise(lookup(document.data, key))]
-        if set(map(normalize_key, configs)) - set(native.SECTIONS):
-            problem = f"the settings are in named blocks. Pick one with {argument('key')}"
-            Place(document.source).fail(f"{problem}: {', '.join(configs)}.")
-        # A fragment has the dialect of the configs around it.
-        name = next(filter(None, (dialects.recognise(each) for each in siblings if isinstance(each, dict))), None)
-    return normalize_key(chosen or name or "native")
+def _warn_of_unread(config: Section, dialect: str) -> None:
+    """A dialect that does not recognise a file may still be told to read it, and may then miss what matters."""
+    module = dialects.DIALECTS[dialect]
+    if dialect != "native" and not module.recognises(config.data):
+        for key in unread_settings(dict.fromkeys(config.undeclared()), ())[: MOST_WARNINGS + 1]:
+            config.warn(key, unread(dialect))
+
+
+def unread(dialect: str) -> str:
+    return f"is not read: the {dialect} dialect has no such setting there. Pass it as an override."
 
 
 def _is_dialects_key(setting: Setting, document: Document, dialect: str) -> bool:

@@ -71,7 +71,36 @@ RETURNN = {
     "learning_rates": [0.001],
     "num_epochs": 20,
 }
+CNNS_TF2 = {
+    "dataset": "cifar10",
+    "micro-batch-size": 25,
+    "num-replicas": 2,
+    "global-batch-size": 500,
+    "num-epochs": 10,
+    "precision": 32.32,
+    "loss-scaling": 4,
+    "optimizer-params": {"momentum": 0.5},
+    "lr-schedule": "cosine",
+    "lr-schedule-params": {"initial_learning_rate": 0.002, "epochs_to_total_decay": 9},
+    "lr-warmup-params": {"warmup_mode": "shift", "warmup_epochs": 1},
+}
+BERT_TF2 = {
+    "total_num_train_samples": 16000,
+    "global_batch": {"replicas": 2, "micro_batch_size": 4, "grad_acc_steps_per_replica": 2},
+    "optimizer_opts": {
+        "name": "LAMB",
+        "loss_scaling": 16,
+        "weight_decay_rate": 0.01,
+        "learning_rate": {"schedule_name": "up_down", "max_learning_rate": 0.004, "warmup_frac": 0.25},
+    },
+}
+KERAS_RATE = {"class_name": "CosineDecay", "config": {"initial_learning_rate": 0.5, "decay_steps": 100}}
+KERAS_ADAM = {"class_name": "Adam", "config": {"learning_rate": KERAS_RATE, "beta_1": 0.8, "clipnorm": 2}}
+KERAS = {"class_name": "LossScaleOptimizer", "config": {"inner_optimizer": KERAS_ADAM, "initial_scale": 64}}
 SAMPLES = {
+    "keras": KERAS,
+    "graphcore_cnns_tf2": CNNS_TF2,
+    "graphcore_bert_tf2": BERT_TF2,
     "native": NATIVE,
     "model_garden": GARDEN,
     "graphcore_conformer": CONFORMER,

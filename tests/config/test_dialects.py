@@ -6,13 +6,25 @@ import warnings
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import ipu_optim
 from ipu_optim import ConfigError, ConfigWarning, from_config
 from ipu_optim.config.loading import load
 from ipu_optim.config.overrides import apply_settings
 from ipu_optim.training import newbob
-from tests.config.samples import BERT, CNNS, CONFORMER, DEEPMD, GARDEN, OPTIMIZER_CONFIG, RETURNN
+from tests.config.samples import (
+    BERT,
+    BERT_TF2,
+    CNNS,
+    CNNS_TF2,
+    CONFORMER,
+    DEEPMD,
+    GARDEN,
+    KERAS_ADAM,
+    OPTIMIZER_CONFIG,
+    RETURNN,
+)
 from tests.harness import train
 from tests.shared import newbob_cases
 
@@ -39,6 +51,28 @@ def test_three_conformer_keys_with_the_rate_from_the_last_stage(mode):
         returns=lambda loss, lr: (lr, loss, 0.0),
     )
     assert result.w == pytest.approx(-0.5 * 0.2 / (math.sqrt(0.004) + 1e-6), rel=1e-4)
+
+
+def test_the_conformers_file_in_the_conformer(mode):
+    """Its last stage returns the rate, the loss, the predictions and the targets."""
+    function, app = from_config({**CONFORMER, "optimizer": "sgd"}), {"extra": [np.float32([0.25, 0.25])]}
+    app["returns"] = lambda loss, rate: (rate, loss, tf.zeros(3, tf.int32), tf.zeros(3, tf.int32))
+    with pytest.raises(ConfigError, match=r"not the loss.*outputs=\('learning_rate', 'loss'\)"):
+        train(function, [[1.0, 3.0]], mode, **app)
+    function = from_config({**CONFORMER, "optimizer": "sgd"}, outputs=("learning_rate", "loss"))
+    assert train(function, [[1.0, 3.0]], mode, **app).w == pytest.approx(-1)
+
+
+def test_the_loss_is_followed_through_stages_that_are_functions():
+    """The SDK makes each stage one op, all of whose outputs seem to depend on all of its inputs."""
+    with tf.Graph().as_default():
+        weight = tf.Variable(1.0)
+        first = tf.function(lambda rate, x: (rate, weight * x))
+        last = tf.function(lambda rate, x: (2 * rate, x * x))
+        rate, loss = last(*first(*(tf.compat.v1.placeholder(tf.float32, []) for _ in range(2))))
+        assert from_config(CONFORMER)(loss, rate).loss is loss
+        with pytest.raises(ConfigError, match=r"outputs=\('learning_rate', 'loss'\)"):
+            from_config(CONFORMER)(rate, loss)
 
 
 def test_conformers_sgdm_gets_true_gradients_summed_from_step_one(mode):
@@ -129,6 +163,45 @@ def test_deepmd_backends_and_older_keys():
     assert rates(linear, 900, 950, 2000) == [1, 0.75, 0.5]
 
 
+def test_deepmd_defaults_follow_the_keys_that_show_a_version():
+    assert rates(changed(DEEPMD, "learning_rate.stop_lr=null"), 1000) == [5e-8]
+    assert rates(changed(DEEPMD, "learning_rate.stop_lr=1e-13"), 1000) == [1e-10]
+    first = changed(DEEPMD, "learning_rate.stop_lr=null", "training.systems=[data]")
+    assert rates(first, 1000) == [5e-8] and "1.2 and 1.3" in first.warnings[0]
+    both = changed(DEEPMD, "optimizer.adam_beta1=0.5", "training.adam_beta1=0.7")
+    assert both.to_config()["beta1"] == 0.7 and "optimizer.adam_beta1: 0.5 is not used" in both.warnings[0]
+
+
+TORCH = {"backend": "torch", "learning_rate": 0.1, "optimizer": {"class": "adam"}}
+
+
+@pytest.mark.parametrize(
+    ("block", "pytorchs"),
+    [
+        ({"class": "AdamW"}, [0.824279, -0.15101]),
+        ({"class": "adam", "weight_decay": 0.5, "amsgrad": True}, [0.717675, 0.0480579]),
+        ({"class": "adam", "weight_decay": 0.5, "decoupled_weight_decay": True}, [0.696162, -0.143337]),
+        ({"class": "nadam", "betas": [0.8, 0.9]}, [0.908189, -0.126853]),
+        ({"class": "adagrad"}, [0.928462, -0.188054]),
+        ({"class": "rmsprop", "alpha": 0.9, "centered": True}, [0.761974, -0.19909]),
+        ({"class": "torch.optim.SGD", "momentum": 0.5, "nesterov": True}, [0.95975, -5.375e-09]),
+    ],
+)
+def test_returnn_on_pytorch(block, pytorchs):
+    """The expected weights are those of `torch.optim` 2.13."""
+    function = from_config({**TORCH, "optimizer": block})
+    gradients = [[0.3, 1e-8], [-0.1, 2e-8], [0.01, 0.0]]
+    result = train(function, [gradients, [0.0] * 3], "graph", initial=[[1.0, 0.0], 0.0], names=["kernel", "bias"])
+    assert result.w == pytest.approx(pytorchs, rel=1e-4)
+
+
+def test_returnn_on_pytorch_in_float16():
+    assert changed(TORCH, "torch_amp=float16").to_config()["loss_scale"] == {"initial": 65536}
+    for settings in (["torch_amp=bfloat16"], ["torch_amp={dtype: float16, grad_scaler: null}"]):
+        assert changed(TORCH, *settings).function == from_config(TORCH)
+    assert changed(TORCH, "num_allowed_consec_invalid_gradient_steps=5").to_config()["skip_nonfinite"]
+
+
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
@@ -200,6 +273,23 @@ WARNED = [
     (RETURNN, ["gradient_noise=0.1"], "gradient_noise: 0.1 is not honoured"),
     (RETURNN, ["gradient_nan_inf_filter=true"], "skips the whole update"),
     (RETURNN, ["momentum=0.5"], "momentum: 0.5 is not used by nadam"),
+    (TORCH, ["optimizer_epsilon=0.1"], "optimizer_epsilon: 0.1 is not used"),
+    (TORCH, ["optimizer={class: sgd, dampening: 0.5}"], "optimizer.dampening: 0.5 is not honoured"),
+    (DEEPMD, ["training.muon_momentum=0.9"], "training.muon_momentum: 0.9 is not honoured"),
+    (OPTIMIZER_CONFIG, ["optimizer.params.eps=1"], "optimizer.params: .* is not read.*optimizer.adamw"),
+    (CNNS_TF2, ["optimizer-params.clipnorm=1"], "optimizer-params.clipnorm: 1 is not honoured"),
+    (CNNS_TF2, ["auto-loss-scaling=true"], "loss-scaling: 4 is not used"),
+    (CNNS_TF2, ["norm-layer.name=custom_batch_norm"], "moving statistics"),
+    (CNNS_TF2, ["training=false"], "trains nothing"),
+    (BERT_TF2, ["optimizer_opts.beta1=0.5"], "optimizer_opts.beta1: 0.5 is not honoured"),
+    (BERT_TF2, ["num_epochs=1"], "loss_scaling: 16 is not used"),
+    (KERAS_ADAM, ["config.decay=0.1"], "config.decay: 0.1 is not honoured"),
+    (KERAS_ADAM, ["config.gradient_accumulation_steps=4"], "Keras's runs 4 times as fast"),
+    (KERAS_ADAM, ["config.use_ema=true", "config.ema_overwrite_frequency=5"], "never replaces the weights"),
+    (KERAS_ADAM, ["config.learning_rate.config.warmup_steps=5"], "there is no warmup_target"),
+    (KERAS_ADAM, ["config.lookahead=5"], "config.lookahead: 5 is not honoured"),
+    (KERAS_ADAM, ["class_name=Adafactor", "config={lr: 1}"], "two longest axes"),
+    (KERAS_ADAM, ["class_name=Nadam"], "is read as Keras 3 runs it"),
 ]
 
 
@@ -224,6 +314,17 @@ REFUSED = [
     (OPTIMIZER_CONFIG, ["learning_rate.cosine.decay_steps=null"], "cosine.decay_steps is missing.*base="),
     (RETURNN, ["optimizer=null", "adadelta=true"], "adadelta: True .*optimizer="),
     (RETURNN, ["learning_rate_control=plateau"], "learning_rate_control: 'plateau' .*newbob_abs"),
+    (CNNS_TF2, ["gradient-accumulation-count=2"], "global-batch-size is set too"),
+    (CNNS_TF2, ["global-batch-size=10"], "global-batch-size: 10 .*makes 50 already"),
+    (CNNS_TF2, ["dataset=flowers"], "size is missing.*num_examples="),
+    (CNNS_TF2, ["precision=32.16"], "precision: 32.16 .*16.16, 16.32, 32.32"),
+    (CNNS_TF2, ["optimizer=lars"], "weight_decay and .*epsilon and .*eeta are missing"),
+    (BERT_TF2, ["total_num_train_samples=null", "num_epochs=2"], "num_examples=.*total_steps="),
+    (BERT_TF2, ["total_num_train_samples=null", "max_seq_length=64"], "total_num_train_samples is missing"),
+    (BERT_TF2, ["total_num_train_samples=15"], "15 examples are fewer than the 16"),
+    (KERAS_ADAM, ["class_name=Ftrl"], "class_name: 'Ftrl' .*optimizer="),
+    (KERAS_ADAM, ["module=my_project.optimizers"], "only Keras's own"),
+    (KERAS_ADAM, ["config.learning_rate.class_name=Noam"], "'Noam' .*learning_rate="),
 ]
 
 

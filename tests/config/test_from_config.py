@@ -83,7 +83,7 @@ def test_a_registered_optimizer_is_found_with_its_own_spelling(scratch_registry)
         ({"optimiser": "adam", "learning_rate": 0.1}, "optimizer is missing"),
         ({"optimizer": {"name": "adam"}, "learning_rate": 0.1}, "give a name"),
         ({"optimizer": "adam", "learning_rate": {"type": "cosine"}}, "learning_rate.schedule is missing"),
-        ({"width": 3}, "optimizer is missing.*dialect="),
+        ({"width": 3}, "no dialect fits.*dialect="),
         ({"small": BERT, "large": BERT}, "key=.*small, large"),
     ],
 )

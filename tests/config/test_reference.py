@@ -30,6 +30,8 @@ HELD = {
     },
 }
 """From this step upstream gives NaN or rises again, and we hold the last rate."""
+WITHOUT_STOP_LR = "deepmd/water_tensor/dipole/dipole_input.json"
+"""Its default depends on the version, and the file is the same in all of them."""
 each_with_rates = pytest.mark.parametrize("name", cases(WITH_RATES, 70))
 
 
@@ -60,11 +62,13 @@ def test_rates(name):
     assert result.dialect == entry["dialect"]
     start, last = HELD.get(name, (np.inf, None))
     expected = [last if step >= start else value for step, value in zip(entry["steps"], entry["learning_rates"])]
+    is_single = entry["dialect"] == "model_garden" or name == WITHOUT_STOP_LR
+    if name == WITHOUT_STOP_LR:
+        assert "1e-8, as in DeePMD-kit 2.0 to 3.1.2" in result.warnings[0]
+        expected = [max(value, 1e-8) for value in entry["learning_rates_v2_2_11"]]
     single = {"rtol": 1e-4, "atol": 1e-6 * max(expected)}
     on_host = [result.function.learning_rate_at(step) for step in entry["steps"]]
-    np.testing.assert_allclose(
-        on_host, expected, **(single if entry["dialect"] == "model_garden" else {"rtol": 1e-9, "atol": 1e-15})
-    )
+    np.testing.assert_allclose(on_host, expected, **(single if is_single else {"rtol": 1e-9, "atol": 1e-15}))
     on_device = [rate.on_device(spec_of(result.function).options, tf.constant(step)) for step in entry["steps"]]
     np.testing.assert_allclose(on_device, expected, **single)
     if entry["status"] != "needs_experiment" and name != "bert_custom":  # Those need not know the run's length.

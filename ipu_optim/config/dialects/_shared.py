@@ -1,25 +1,14 @@
-"""Types and tests that several dialects have in common."""
+"""Types and readers that several dialects have in common."""
 
 from __future__ import annotations
-
-from typing import Any, Mapping
 
 import msgspec
 from typing_extensions import Annotated
 
-from ipu_optim.config.document import normalize_key
 from ipu_optim.config.section import Request, Section, Traced
 
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
-
-
-def has_any(data: Mapping[Any, Any], *keys: str) -> bool:
-    return any(normalize_key(key) in keys for key in data)
-
-
-def is_flat_app(data: Mapping[Any, Any], *signs: str) -> bool:
-    """Whether `data` has one of an app's own keys, and not as a slip in a native config, which names its rate."""
-    return has_any(data, *signs) and not has_any(data, "learning_rate", "outputs")
+Exponent = Annotated[float, msgspec.Meta(ge=-100, le=100)]
 
 
 def unless_zero(section: Section, key: str) -> Traced | None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import enum
 from typing import Any, Mapping
 
 from typing_extensions import Literal
 
+from ipu_optim.config.dialects._evidence import Fit, has_any, unread_settings
 from ipu_optim.config.dialects._shared import Share, passed_total, unless_zero
 from ipu_optim.config.document import lookup
 from ipu_optim.config.section import Declaration, Request, Section, Traced, argument
@@ -13,6 +15,7 @@ from ipu_optim.schema import Count, Fraction, NonNegative, Positive, Steps
 
 SETTINGS: Declaration = {}
 
+_SECTIONS = ("training", "learning_rate", "optimizer")
 _STEP_KEYS = ("numb_steps", "stop_batch", "num_steps", "num_step", "numb_step")
 _EPOCH_KEYS = ("numb_epoch", "num_epochs", "num_epoch", "numb_epochs", "num_epoch_dict")
 _WARMUP: Declaration = {"warmup_steps": (Steps, 0), "warmup_ratio": (Share, 0), "warmup_start_factor": (NonNegative, 0)}
@@ -26,6 +29,9 @@ _TRAINING: Declaration = {
     "ema_decay": (Fraction, 0.999),
     "acc_freq": (Count, 1),
     "mixed_precision": (Any, None),
+    "adam_beta1": (Fraction, None),
+    "adam_beta2": (Fraction, None),
+    "weight_decay": (NonNegative, None),
 }
 _RATE: Declaration = {
     **_WARMUP,
@@ -41,15 +47,32 @@ _SCHEDULES: dict[str, Declaration] = {
     "wsd": {"decay_phase_ratio": (Share, 0.1), "decay_type": (Literal["inverse_linear", "cosine", "linear"], None)},
 }
 _OPTIMIZER: Declaration = {"type": (str, "adam"), "adam_beta1": (Fraction, 0.9), "adam_beta2": (Fraction, 0.999)}
+_MOVED = ("adam_beta1", "adam_beta2", "weight_decay")
+_OF_OTHER_OPTIMIZERS = ("momentum", "muon_momentum", "lr_adjust", "lr_adjust_coeff", "muon_2d_only", "min_2d_dim")
+_LEAST_AIM = 1e-10
 
 
-def recognises(data: Mapping[Any, Any]) -> bool:
+class _Version(enum.Enum):
+    """A file does not state its version, but some keys show it."""
+
+    FIRST = "1"
+    MIDDLE = "2.0 to 3.1.2"
+    NEWEST = "from 3.1.3"
+
+
+def recognises(data: Mapping[Any, Any]) -> Fit:
     signs = [("learning_rate", "start_lr"), ("model", "descriptor"), *(("training", key) for key in _STEP_KEYS[:2])]
-    return any(lookup(data, *path) is not None for path in signs)
+    found = sum(lookup(data, *path) is not None for path in signs)
+    rate = lookup(data, "learning_rate")
+    if found > 1 or (found and (rate is None or has_any(rate, "stop_lr", "stop_lr_ratio", "decay_steps", "type"))):
+        return Fit.SURE
+    return Fit.LIKELY if found and not unread_settings(data, _SECTIONS) else Fit.NO
 
 
 def translate(config: Section, request: Request) -> dict[str, Any]:
-    config.declare(dict.fromkeys(("training", "learning_rate", "optimizer"), (Any, None))).check_open()
+    config.declare(dict.fromkeys(_SECTIONS, (Any, None))).check_open()
+    if "learning_rate_dict" in config:
+        config.warn("learning_rate_dict", "is not honoured: every fitting net gets the one rate.")
     training = config.section("training").declare(_TRAINING).check_open()
     rate = config.section("learning_rate").declare(_RATE)
     optimizer = config.section("optimizer").declare(_OPTIMIZER)
@@ -58,13 +81,17 @@ def translate(config: Section, request: Request) -> dict[str, Any]:
     # HybridMuon and AdaMuon, which the caller may be replacing, decay by default as AdamW does.
     decays = str(holder[key]).lower() in ("adamw", "hybridmuon", "adamuon") or name == "adamw"
     optimizer.declare({"weight_decay": (NonNegative, 0.001 if decays else 0)}).check_closed()
+    beta1, beta2, decay = (_of_optimizer(key, training, optimizer) for key in _MOVED)
+    for key in _OF_OTHER_OPTIMIZERS:
+        if key in training:
+            training.warn(key, "is not honoured: it has no counterpart here.")
     if training["acc_freq"] > 1:
         training.warn("acc_freq", "is not honoured. To accumulate gradients, pass gradient_accumulation_count.")
     options: dict[str, Any] = {
         "optimizer": holder.trace(name, key),
-        "beta1": optimizer.take("adam_beta1"),
-        "beta2": optimizer.take("adam_beta2"),
-        "weight_decay": optimizer.take("weight_decay"),
+        "beta1": beta1,
+        "beta2": beta2,
+        "weight_decay": decay,
         "clip_norm": unless_zero(training, "gradient_max_norm"),
         "moving_average": training.trace(training["ema_decay"], "ema_decay", "enable_ema")
         if training["enable_ema"]
@@ -72,7 +99,7 @@ def translate(config: Section, request: Request) -> dict[str, Any]:
         "loss_scale": training.trace("dynamic", "mixed_precision") if training["mixed_precision"] else None,
     }
     # DeePMD's TensorFlow trainer has only plain Adam. The others use PyTorch's form, and do not scale the rate.
-    on_tensorflow = name == "adam" and not optimizer["weight_decay"] and not decays
+    on_tensorflow = name == "adam" and not decay.value and not decays
     if on_tensorflow or "scale_by_worker" in rate:
         options["scale_learning_rate"] = rate.take("scale_by_worker")
     if name and not on_tensorflow:
@@ -80,8 +107,46 @@ def translate(config: Section, request: Request) -> dict[str, Any]:
     if not request.has_rate:
         if "learning_rate" not in config:
             config.missing("learning_rate", "Add that section, with start_lr and stop_lr.")
-        options.update(_rate(rate, training, passed_total(request) or _total(training)))
+        total = passed_total(request) or _total(training)
+        options.update(_rate(rate, training, total, _version(config, rate, training)))
     return options
+
+
+def _of_optimizer(key: str, training: Section, optimizer: Section) -> Traced:
+    """Older files have the optimizer's settings in `training`, and those win."""
+    if key not in training:
+        return optimizer.take(key)
+    if key in optimizer and optimizer[key] != training[key]:
+        optimizer.warn(key, f"is not used, as in DeePMD-kit: {training.name(key)} is set too.")
+    return training.take(key)
+
+
+def _version(config: Section, rate: Section, training: Section) -> _Version:
+    if "systems" in training:
+        return _Version.FIRST
+    newer_keys = any(key in rate for key in (*_WARMUP, "stop_lr_ratio", "smooth")) or "optimizer" in config
+    newer_keys = newer_keys or any(key in training for key in (*_EPOCH_KEYS, "adam_beta1", "adam_beta2"))
+    return _Version.NEWEST if newer_keys or rate["type"].lower() != "exp" else _Version.MIDDLE
+
+
+def _final_rate(rate: Section, start: Traced, version: _Version) -> Traced:
+    if "stop_lr_ratio" in rate:
+        if "stop_lr" in rate:
+            rate.refuse("stop_lr_ratio", "stop_lr is set too; keep one of them.")
+        return rate.trace(start.value * rate["stop_lr_ratio"], "stop_lr_ratio", start)
+    if version is _Version.FIRST and "decay_rate" in rate:
+        problem = "is followed with no floor, as in DeePMD-kit 1.1 and 2. Versions 1.2 and 1.3 aim at stop_lr instead."
+        rate.warn("decay_rate", problem)
+        return Traced(0.0, ())
+    if "stop_lr" in rate or version is _Version.NEWEST:
+        return rate.take("stop_lr")
+    if version is _Version.FIRST:
+        rate.warn(
+            "stop_lr", "is not set, so it is 5e-8, as in DeePMD-kit 1.2 and 1.3. Versions 2.0 to 3.1.2 take 1e-8."
+        )
+        return rate.take("stop_lr")
+    rate.warn("stop_lr", "is not set, so it is 1e-8, as in DeePMD-kit 2.0 to 3.1.2. Version 3.1.3 takes 5e-8.")
+    return Traced(1e-8, ())
 
 
 def _total(training: Section) -> Traced:
@@ -96,18 +161,15 @@ def _total(training: Section) -> Traced:
     return training.take(keys[0])
 
 
-def _rate(rate: Section, training: Section, total: Traced) -> dict[str, Any]:
+def _rate(rate: Section, training: Section, total: Traced, version: _Version) -> dict[str, Any]:
     kind = rate.choice("type", _SCHEDULES)
     rate.declare(_SCHEDULES[kind]).check_closed()
-    start, stop = rate.take("start_lr"), rate.take("stop_lr")
-    if "stop_lr_ratio" in rate:
-        if "stop_lr" in rate:
-            rate.refuse("stop_lr_ratio", "stop_lr is set too; keep one of them.")
-        stop = rate.trace(start.value * rate["stop_lr_ratio"], "stop_lr_ratio", start)
+    start = rate.take("start_lr")
+    stop = _final_rate(rate, start, version)
     warmup, factor = _warmup(rate, training, total)
     length = rate.trace(total.value - warmup.value, total, warmup)
     if kind == "exp":
-        schedule = _exponential(rate, start, stop, length)
+        schedule = _exponential(rate, start, stop, length, version)
     elif kind == "cosine":
         schedule = {"schedule": rate.take("type"), "decay_steps": length, "final": stop}
     else:
@@ -144,14 +206,18 @@ def _warmup(rate: Section, training: Section, total: Traced) -> tuple[Traced, Tr
     return steps, factor
 
 
-def _exponential(rate: Section, start: Traced, stop: Traced, length: Traced) -> dict[str, Any]:
+def _exponential(rate: Section, start: Traced, stop: Traced, length: Traced, version: _Version) -> dict[str, Any]:
     period, factor = rate.take("decay_steps"), rate.take("decay_rate")
     if factor.value is None:
         if stop.value > start.value:
             rate.refuse("start_lr", f"it must be at least the final rate, {stop.value:g}.")
         if period.value >= length.value:  # DeePMD then picks a period that fits into the run.
             period = rate.trace(100 if length.value // 10 > 100 else length.value // 100 + 1, period, length)
-        overall = min(max(stop.value, 1e-10) / start.value, 1)
+        aim = max(stop.value, _LEAST_AIM)
+        if 0 < stop.value < aim and version is not _Version.NEWEST:
+            aim = stop.value
+            rate.warn("stop_lr", "is reached, as in DeePMD-kit up to 3.1.2. Later versions aim at 1e-10 at the least.")
+        overall = min(aim / start.value, 1)
         factor = rate.trace(overall ** (period.value / length.value), stop, start, period, length)
     return {
         "schedule": rate.trace("exponential", "type"),

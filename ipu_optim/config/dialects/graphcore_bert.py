@@ -7,7 +7,9 @@ from typing import Any, Dict, List, Mapping, Tuple
 
 from typing_extensions import Literal
 
-from ipu_optim.config.dialects._shared import is_flat_app, passed_total
+from ipu_optim.config.dialects._evidence import Fit, by_common_keys, has_any, is_flat_app
+from ipu_optim.config.dialects._shared import passed_total
+from ipu_optim.config.document import lookup, normalize_key
 from ipu_optim.config.section import Declaration, Request, Section, Traced, argument
 from ipu_optim.schema import REQUIRED, Count, Fraction, NonNegative, Positive, Steps
 
@@ -42,10 +44,19 @@ SETTINGS: Declaration = {
 _OPTIMIZERS = {"sgd": "sgd", "momentum": "sgdm", "adam": "adam", "adamw": "adamw", "mpadamw": "adamw", "lamb": "lamb"}
 _SCHEDULES = ("polynomial_decay", "cosine_decay", "natural_exponential", "custom")
 _FLOOR = 1e-7
+_OWN_KEYS = ("use_nvlamb", "use_debiasing", "use_mpclip", "groupbert", "loss_scaling_by_step", "lr_schedule_by_step")
 
 
-def recognises(data: Mapping[Any, Any]) -> bool:
-    return is_flat_app(data, "base_learning_rate", "num_train_steps", "reduction_type", "pipeline_stages", "lr_power")
+def recognises(data: Mapping[Any, Any]) -> Fit:
+    if not is_flat_app(data, "base_learning_rate", "num_train_steps", "reduction_type", "pipeline_stages", "lr_power"):
+        return Fit.NO
+    schedule, stages = normalize_key(lookup(data, "lr_schedule")), lookup(data, "pipeline_stages")
+    names_layers = isinstance(stages, list) and any(isinstance(stage, list) and "hid" in stage for stage in stages)
+    if has_any(data, *_OWN_KEYS) or names_layers:
+        return Fit.SURE
+    if schedule in _SCHEDULES and has_any(data, "base_learning_rate") and has_any(data, "reduction_type", "lr_power"):
+        return Fit.SURE
+    return by_common_keys(data, SETTINGS, names_optimizer=schedule in _SCHEDULES)
 
 
 def translate(config: Section, request: Request) -> dict[str, Any]:

@@ -8,12 +8,12 @@ from typing import Any, Mapping, Tuple
 import msgspec
 from typing_extensions import Annotated
 
-from ipu_optim.config.dialects._shared import Share, is_flat_app, passed_total, unless_zero
+from ipu_optim.config.dialects._evidence import Fit, by_common_keys, has_any, is_flat_app
+from ipu_optim.config.dialects._shared import Exponent, Share, passed_total, unless_zero
 from ipu_optim.config.document import lookup, normalize_key
 from ipu_optim.config.section import Declaration, Request, Section, Traced, argument
 from ipu_optim.schema import Count, Fraction, NonNegative, Positive
 
-Exponent = Annotated[float, msgspec.Meta(ge=-100, le=100)]
 Epochs = Annotated[float, msgspec.Meta(ge=1e-9)]
 
 SETTINGS: Declaration = {
@@ -56,13 +56,19 @@ _OPTIMIZERS = {"sgd": "sgd", "momentum": "sgdm", "rmsprop": "rmsprop", "lars": "
 _SCHEDULES = ("stepped", "cosine", "exponential", "polynomial_decay_lr")
 _MODELS = ("resnet", "resnext", "efficientnet")
 _IMAGES = {"imagenet": 1281167, "cifar_10": 50000, "cifar_100": 50000}
+_OWN_KEYS = ("base_learning_rate_exponent", "abs_learning_rate", "rmsprop_base_decay_exp", "poly_lr_decay_power")
+_OWN_FLAGS = ("normalise_input", "enable_half_partials", "disable_variable_offloading")
 
 
-def recognises(data: Mapping[Any, Any]) -> bool:
-    signs = ("optimiser", "base_learning_rate_exponent", "abs_learning_rate", "pipeline_splits", "model_size")
-    return is_flat_app(data, *signs) or (
-        normalize_key(lookup(data, "model")) in _MODELS and is_flat_app(data, "dataset")
-    )
+def recognises(data: Mapping[Any, Any]) -> Fit:
+    has_model = normalize_key(lookup(data, "model")) in _MODELS
+    if not is_flat_app(data, *_OWN_KEYS, "optimiser", "pipeline_splits", "model_size", *["dataset"] * has_model):
+        return Fit.NO
+    if has_any(data, *_OWN_KEYS, *_OWN_FLAGS):
+        return Fit.SURE
+    if has_any(data, "num_epochs", "num_replicas", "model_name"):  # The TensorFlow 2 app's words for the same things.
+        return Fit.NO
+    return by_common_keys(data, SETTINGS, ("model_size",), names_optimizer=has_model or has_any(data, "optimiser"))
 
 
 def translate(config: Section, request: Request) -> dict[str, Any]:

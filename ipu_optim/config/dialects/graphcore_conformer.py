@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Mapping
 
-from ipu_optim.config.dialects._shared import is_flat_app
+from ipu_optim.config.dialects._evidence import Fit, by_common_keys, has_any, is_flat_app
+from ipu_optim.config.document import lookup, normalize_key
 from ipu_optim.config.section import Declaration, Request, Section
 from ipu_optim.schema import Count, NonNegative, Positive
 
@@ -23,10 +24,24 @@ _OPTIMIZERS: dict[str, dict[str, float]] = {
     "adam": {"beta2": 0.98, "epsilon": 1e-6},
     "adaml": {},
 }
+_MODEL_AND_DATA = (
+    *("dtype", "vocab_size", "elayers", "eunits", "dlayers", "dunits", "aheads", "kernel_size", "mtlalpha"),
+    *("lsm_weight", "batch_size", "maxlen_in", "epochs", "dropout_rate", "attn_dropout_rate", "is_training"),
+    *("initializer_range", "data_path", "dict_path", "use_synthetic_data", "wandb_name"),
+)
 
 
-def recognises(data: Mapping[Any, Any]) -> bool:
-    return is_flat_app(data, "adim", "replica")
+def recognises(data: Mapping[Any, Any]) -> Fit:
+    if not is_flat_app(data, "adim", "replica"):
+        return Fit.NO
+    optimizer, has_adim = normalize_key(lookup(data, "optimizer")), has_any(data, "adim")
+    if optimizer == "adaml" or has_any(data, "use_ipu_dropout", "maxlen_tgt", "fbank_size"):
+        return Fit.SURE
+    if has_adim and has_any(data, "replica"):
+        return Fit.SURE
+    # Elsewhere `lr` is a rate, so it takes `adim` to make it the conformer's factor.
+    is_clear = has_any(data, "lr") if has_adim else optimizer in _OPTIMIZERS and not has_any(data, "lr")
+    return by_common_keys(data, SETTINGS, _MODEL_AND_DATA, names_optimizer=is_clear)
 
 
 def translate(config: Section, request: Request) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Mapping
 
-from ipu_optim.config.dialects._shared import has_any
+from ipu_optim.config.dialects._evidence import has_any
 from ipu_optim.config.document import normalize_key
 from ipu_optim.config.section import Declaration, Request, Section, Traced
 
@@ -16,6 +16,7 @@ _RECORDS = ("learning_rate", "warmup", "loss_scale", "moving_average")
 
 
 def recognises(data: Mapping[Any, Any]) -> bool:
+    """Whether `data` may be native. That takes the factories to decide, and the other dialects come first."""
     return has_any(data, "optimizer", "learning_rate")
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+from typing import Any, Iterable, Mapping
 
-from ipu_optim.config.dialects._shared import has_any, passed_total, unless_zero
+from ipu_optim.config.dialects._evidence import Fit, by_common_keys, concerns_the_update, has_any
+from ipu_optim.config.dialects._shared import passed_total, unless_zero
 from ipu_optim.config.dialects.model_garden.blocks import AMOUNT, FROM_BASE, LABELS, renamed
 from ipu_optim.config.dialects.model_garden.optimizers import OPTIMIZERS, read_optimizer
 from ipu_optim.config.dialects.model_garden.rates import SCHEDULES, read_rate, read_warmup
@@ -15,23 +16,36 @@ from ipu_optim.schema import Fraction, Steps
 SETTINGS: Declaration = {}
 
 _PARTS = ("optimizer", "learning_rate", "warmup", "ema")
+_SECTIONS = ("trainer", "task", "runtime")
 _EMA: Declaration = {"average_decay": (Fraction, 0.99), "start_step": (Steps, 0), "dynamic_decay": (bool, True)}
 
 
-def recognises(data: Mapping[Any, Any]) -> bool:
-    if lookup(data, "trainer", "optimizer_config") is not None or has_any(data, "optimizer_config"):
-        return True
+def recognises(data: Mapping[Any, Any]) -> Fit:
+    if lookup(data, "trainer", "optimizer_config") is not None:
+        return Fit.SURE
+    if has_any(data, "optimizer_config"):
+        block = lookup(data, "optimizer_config")
+        return Fit.SURE if not block or has_any(block, *_PARTS) else Fit.NO
     optimizer, rate = lookup(data, "optimizer"), lookup(data, "learning_rate")
     if optimizer is None and rate is None:  # A fragment of an experiment.
         signs = [("runtime",), ("task", "model"), ("task", "train_data")]
-        return any(isinstance(lookup(data, *path), dict) for path in signs)
-    if isinstance(optimizer, dict):
-        return has_any(optimizer, "type", "optimizer", *OPTIMIZERS)
-    return (
-        optimizer is None
-        and isinstance(rate, dict)
-        and has_any(rate, "type", *SCHEDULES)
-        and not has_any(rate, "schedule")
+        is_fragment = any(isinstance(lookup(data, *path), dict) for path in signs)
+        return Fit.LIKELY if is_fragment and not any(map(concerns_the_update, map(normalize_key, data))) else Fit.NO
+    if not isinstance(optimizer, (dict, type(None))) or (optimizer is None and has_any(rate, "schedule")):
+        return Fit.NO
+    if has_any(optimizer, "optimizer") or _has_block(optimizer, OPTIMIZERS) or _has_block(rate, SCHEDULES):
+        return Fit.SURE
+    # Many programs name their optimizer by a `type`, and have its settings beside that, or under `params`.
+    typed = [part for part in (optimizer, rate) if isinstance(part, dict)]
+    if not typed or any(list(map(normalize_key, part)) != ["type"] for part in typed):
+        return Fit.NO
+    return by_common_keys(data, (*_PARTS, *_SECTIONS), names_optimizer=True)
+
+
+def _has_block(part: Any, kinds: Iterable[str]) -> bool:
+    """Whether a part keeps its settings under the name of a type."""
+    return any(isinstance(lookup(part, kind), dict) for kind in kinds) or has_any(
+        part, normalize_key(lookup(part, "type"))
     )
 
 
@@ -82,7 +96,7 @@ def _optimizer_config(config: Section, trainer: Section) -> Section:
     elif isinstance(lookup(config.data, "optimizer", "optimizer"), dict):
         root = config.declare({"optimizer": (Any, None)}).section("optimizer")
     elif "optimizer_config" not in trainer and any(key in config for key in _PARTS):
-        root = config.declare(dict.fromkeys(("trainer", "task", "runtime"), (Any, None)))
+        root = config.declare(dict.fromkeys(_SECTIONS, (Any, None)))
     else:
         root = trainer.section("optimizer_config")
     return root.declare(dict.fromkeys(_PARTS, (Any, None))).check_closed()

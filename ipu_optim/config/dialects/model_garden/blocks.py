@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from ipu_optim.config.section import Declaration, Section, argument
@@ -13,6 +14,10 @@ FROM_BASE = (
 )
 LABELS: Declaration = dict.fromkeys(("name", "jit_compile"), (Any, None))
 AMOUNT = (NonNegative, 0)
+_TYPES = re.compile(
+    "sgd|adam|lamb|lars|rmsprop|adagrad|adafactor|slide|constant|stepwise|exponential|polynomial|cosine|power|linear"
+)
+"""The name of each type, Model Garden's own or a project's, holds one of these."""
 _RENAMED = {
     "beta_1": "beta1",
     "beta_2": "beta2",
@@ -32,6 +37,8 @@ def typed_block(part: Section, kind: str, declaration: Declaration) -> Section:
     for key in part.declare({kind: (Any, None)}).check_open().undeclared():
         if not isinstance(part.raw(key), dict):
             part.refuse(key, f"a type's settings go in a block of its name. Move it to {part.name(kind)}.")
+        if part.raw(key) and not _TYPES.search(key):
+            part.warn(key, f"is not read: the settings of {kind} go in {part.name(kind)}.")
     block = part.section(kind).declare({**declaration, **LABELS}).check_closed()
     absent = [block.name(key) for key, (_, default) in declaration.items() if default is REQUIRED and key not in block]
     if absent:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Tuple
+from typing import Any, Collection, Mapping, Tuple
 
-from ipu_optim.config.dialects._shared import has_any, unless_zero
+from ipu_optim.config.dialects._evidence import Fit, by_common_keys, has_any
+from ipu_optim.config.dialects._shared import unless_zero
+from ipu_optim.config.dialects.returnn import pytorch
 from ipu_optim.config.document import lookup, normalize_key
 from ipu_optim.config.section import Declaration, Request, Section, Traced, argument
 from ipu_optim.schema import Count, Fraction, NonNegative, Positive, Steps, number_in
@@ -47,6 +49,8 @@ _NEWBOB: dict[str, tuple[str, Any, tuple[str, ...]]] = {
     "learning_rates": ("preset_rates", Tuple[NonNegative, ...], (*_ADAPTIVE, "constant")),
 }
 SETTINGS: Declaration = {
+    "backend": (str, None),
+    **dict.fromkeys(("torch_amp", "grad_scaler", "num_allowed_consec_invalid_gradient_steps"), (Any, None)),
     "learning_rate": (NonNegative, 1.0),
     "learning_rate_control": (str, "constant"),
     "num_epochs": (Count, None),
@@ -73,16 +77,32 @@ _CLASSES: dict[str, tuple[str, Declaration]] = {
     "sgd": ("sgd", {}),
     "gradientdescent": ("sgd", {}),
 }
+_OWN_KEYS = ("learning_rate_control", "accum_grad_multiple_step")
+_MODEL_AND_DATA = (
+    *("extern_data", "num_outputs", "max_seqs", "batching", "chunking", "use_tensorflow", "log_verbosity"),
+    *("learning_rate_file", "get_model", "train_step", "torch_amp"),
+)
 
 
-def recognises(data: Mapping[Any, Any]) -> bool:
-    if lookup(data, "optimizer", "class") or any(normalize_key(key).startswith("newbob_") for key in data):
-        return True
-    if has_any(data, "learning_rate_control", "optimizer_epsilon", "network"):
-        return True
-    signs = (*_FLAGS, *_CLIPPING, "learning_rates", "accum_grad_multiple_step")
+def recognises(data: Mapping[Any, Any]) -> Fit:
+    if any(normalize_key(key).startswith("newbob_") for key in data) or has_any(data, "learning_rate_control"):
+        return Fit.SURE
+    block, layers = lookup(data, "optimizer"), lookup(data, "network")
+    if isinstance(lookup(layers, "output"), dict):
+        return Fit.SURE
     flat = not any(isinstance(lookup(data, key), dict) for key in _FLAGS)
-    return flat and has_any(data, *signs) and not has_any(data, "optimizer")
+    has_class = lookup(block, "class") and not has_any(block, "lr", "params", "args", "kwargs")
+    is_older = flat and block is None and has_any(data, *_FLAGS, *_CLIPPING, *_OWN_KEYS, "learning_rates")
+    if not (has_class or is_older or has_any(data, "optimizer_epsilon") or layers == {} or callable(layers)):
+        return Fit.NO
+    if has_any(data, *_OWN_KEYS, *_MODEL_AND_DATA) or (has_class and _is_torch(lookup(data, "backend"))):
+        return Fit.SURE
+    others = ("network", "batch_size", "task", "train", "dev", "model", "device", "log")
+    return by_common_keys(data, SETTINGS, others, names_optimizer=block is not None or has_any(data, *_FLAGS))
+
+
+def _is_torch(backend: Any) -> bool:
+    return normalize_key(backend) == "torch"
 
 
 def translate(config: Section, request: Request) -> dict[str, Any]:
@@ -126,7 +146,16 @@ def _algorithm(config: Section, request: Request) -> tuple[dict[str, Any], Trace
     """Return the optimizer with its options, and the factor on its rate."""
     has_block = isinstance(config.raw("optimizer"), dict)
     block = config.section("optimizer") if has_block else config.blank()
-    name = _class(config, block, request) if has_block or "optimizer" in config else _flagged(config, request)
+    on_torch = _is_torch(config["backend"])
+    is_named = has_block or "optimizer" in config
+    classes = pytorch.CLASSES if on_torch else _CLASSES
+    name = _class(config, block, request, classes) if is_named else _flagged(config, request, classes)
+    options = (pytorch.algorithm if on_torch else _on_tensorflow)(config, block, name)
+    block.declare({"learning_rate_multiplier": (NonNegative, 1.0)}).check_closed()
+    return options, block.take("learning_rate_multiplier")
+
+
+def _on_tensorflow(config: Section, block: Section, name: Traced) -> dict[str, Any]:
     ours, declared = _CLASSES.get(name.value, (None, {}))
     block.declare({**declared, "class": (str, None), "use_locking": (Any, None), "name": (Any, None)})
     options: dict[str, Any] = {"optimizer": config.trace(ours, name)}
@@ -143,28 +172,28 @@ def _algorithm(config: Section, request: Request) -> tuple[dict[str, Any], Trace
             config.warn(key, f"is not used by {name.value}.")
     if ours == "rmsprop" and "optimizer" not in config and _is_decay(config.raw("rmsprop")):
         options["decay"] = config.trace(config.convert("rmsprop", config.raw("rmsprop"), Fraction), "rmsprop")
-    block.declare({"learning_rate_multiplier": (NonNegative, 1.0)}).check_closed()
-    return options, block.take("learning_rate_multiplier")
+    return options
 
 
-def _class(config: Section, block: Section, request: Request) -> Traced:
+def _class(config: Section, block: Section, request: Request, classes: Collection[str]) -> Traced:
     holder, key = (block.declare({"class": (str, None)}), "class") if "class" in block else (config, "optimizer")
     if holder is config and isinstance(config.raw("optimizer"), dict):
         block.missing("class", "Name the optimizer there, as in adam.")
-    known = [*_CLASSES, *(f"{name}optimizer" for name in _CLASSES if f"{name}optimizer" == normalize_key(holder[key]))]
-    name = holder.optimizer(key, known, request)
-    return holder.trace(name and name.replace("optimizer", ""), key)
+    written = normalize_key(holder[key])
+    spellings = {spelling: name for name in classes for spelling in (name, f"{name}optimizer", f"torch.optim.{name}")}
+    name = holder.optimizer(key, [each for each in spellings if each in classes or each == written], request)
+    return holder.trace(name and spellings[name], key)
 
 
-def _flagged(config: Section, request: Request) -> Traced:
+def _flagged(config: Section, request: Request, classes: Collection[str]) -> Traced:
     """Find the optimizer of an older config, which turns it on with a flag."""
     chosen = [key for key in _FLAGS if (key == "rmsprop" and _is_decay(config.raw(key))) or config[key]]
     if len(chosen) > 1:
         config.warn(chosen[1], f"is not used, as in RETURNN: {chosen[0]} is set too.")
     if chosen[:1] == ["adadelta"] and not request.optimizer:
         config.refuse("adadelta", f"there is no such optimizer here. Replace it by passing {argument('optimizer')}.")
-    name = chosen[0] if chosen else "momentum" if config["momentum"] else "sgd"
-    return config.trace(request.optimizer if request.optimizer in _CLASSES else name, name)
+    name = chosen[0] if chosen else "momentum" if config["momentum"] and "momentum" in classes else "sgd"
+    return config.trace(request.optimizer if request.optimizer in classes else name, name)
 
 
 def _is_decay(value: Any) -> bool:
