@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from typing import Any, Iterator, NamedTuple
 
 import tensorflow as tf
@@ -131,7 +132,8 @@ def state_bytes(function: OptimizerFunction, dtype: str, group: Group | None = N
     kept = {key: config[key] for key in (*relevant, *spec.own_values) if key in config}
     probe = registry.get(spec.algorithm.name)(1.0, **kept)
     size = 512  # Large enough for an algorithm to factor its state.
-    with tf.Graph().as_default():
+    with tf.Graph().as_default(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* matches none of the weights")  # This matrix is not the user's model.
         weight = tf.Variable(tf.zeros([size, size], dtype), name="weight")
         probe.optimizer().apply_gradients([(tf.ones_like(weight), weight)])
     slots = {name: probe.get_slot(weight, name) for name in probe.get_slot_names()}
