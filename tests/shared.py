@@ -40,9 +40,9 @@ def newbob_cases():
     return cases((pytest.param(case, id=case["name"]) for case in reference("newbob.json", [])), 21)
 
 
-def python(*args, check=True, **kwargs):
+def python(*args, check=True, timeout=600, **kwargs):
     """Run this Python in a new process."""
-    done = subprocess.run([sys.executable, *map(str, args)], capture_output=True, text=True, timeout=600, **kwargs)
+    done = subprocess.run([sys.executable, *map(str, args)], capture_output=True, text=True, timeout=timeout, **kwargs)
     assert not check or done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
     return done
 
