@@ -10,6 +10,8 @@ import sys
 from types import ModuleType
 from typing import Any, Iterator
 
+from ipu_optim._compat import batch_norm
+
 _PACKAGE = __name__.rpartition(".")[0]
 _FROM_POPLAR = ("popdist", "libpvti")
 _KERNELS = "tensorflow.compiler.plugin.poplar.ops.gen_popnn_ops"
@@ -72,6 +74,7 @@ def install(alias: str) -> None:
     _put(alias, package)
     sys.meta_path.append(_Finder(alias))
     _put(_KERNELS, importlib.import_module(f"{_PACKAGE}._poplar.gen_popnn_ops"))
+    batch_norm.accept_float16_weights()
     for name in _FROM_POPLAR:
         if name not in sys.modules and importlib.util.find_spec(name) is None:
             stand_in = importlib.import_module(f"{_PACKAGE}._poplar.{name}")
