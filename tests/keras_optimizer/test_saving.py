@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
-from ipu_optim import ConfigError, ConfigWarning, adam, sgd, sgdm
+from ipu_optim import ConfigError, ConfigWarning, adam, muon, sgd, sgdm
 from ipu_optim._compat.keras import IS_KERAS_3, keras
 from tests.keras_optimizer.networks import COSINE, X, Y, fit, flat, keras_3, network, policy
 from tests.shared import ROOT, python
@@ -62,6 +62,18 @@ def test_state_loads_before_it_is_built(way, tmp_path):
         checkpoint(resumed).read(checkpoint(model).write(path))
     assert int(resumed.optimizer.iterations) == 1
     assert outcome(resumed) == outcome(model)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_saving_slots_that_only_some_weights_have(name, tmp_path):
+    groups = [
+        {"match": "table", "optimizer": "adafactor", "min_dim_size_to_factor": 2},
+        {"match": "bias", "optimizer": "schedule_free_adamw"},
+    ]
+    model = network(muon(0.05, groups=groups).keras_optimizer())
+    fit(model)
+    model.save(str(tmp_path / name))
+    assert outcome(keras.models.load_model(str(tmp_path / name))) == outcome(model)
 
 
 @pytest.mark.parametrize("name", FORMATS)
