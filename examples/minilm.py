@@ -31,7 +31,7 @@ def locate(model: str) -> Path:
 
 
 class Encoder:
-    """Its variables have the file's names and shapes, so exported weights load wherever the original does."""
+    """Its variables have the file's names and shapes, so exported weights can go back into other frameworks."""
 
     def __init__(self, folder: Path) -> None:
         config = json.loads((folder / "config.json").read_bytes())
