@@ -188,6 +188,8 @@ def test_a_config_gives_the_same_optimizer_with_a_rate_that_can_be_set(make):
     text = json.dumps(keras.optimizers.serialize(original), default=float)
     copy = quietly(lambda: keras.optimizers.deserialize(json.loads(text)))
     assert (type(copy), copy.get_config()) == (type(original), original.get_config())
+    config = original.get_config()
+    assert quietly(lambda: type(original).from_config(config)).get_config() == config
     copy.learning_rate = 0.25
     assert (copy.lr.numpy(), original.learning_rate.numpy()) == (0.25, 0.5)
 

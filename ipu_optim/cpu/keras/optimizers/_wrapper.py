@@ -88,7 +88,7 @@ class Wrapper(_Base, metaclass=_PlainCall):
     @classmethod
     def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Any:
         arguments = dict(config)
-        inner = [keras.optimizers.deserialize(arguments.pop("opt"), custom_objects)] if "opt" in config else []
+        inner = [keras.optimizers.deserialize(dict(arguments.pop("opt")), custom_objects)] if "opt" in config else []
         return cls(*inner, **arguments)
 
     def _stock(self) -> Any:
