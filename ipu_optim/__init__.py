@@ -28,6 +28,7 @@ _LAZY = {
     "connect": "replicas.workers",
     "expose_overflow": "targets.overflow",
     "from_config": "config",
+    "plan": "planning",
     **dict.fromkeys(["available", "get", "register"], "registry"),
 }
 

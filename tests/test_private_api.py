@@ -69,14 +69,13 @@ KERAS_3 = {
         keras.optimizers.SGD()
     ),
 }
-KERAS_2_6 = {"_maybe_load_initial_epoch_from_ckpt": model}
-LATER_KERAS_2 = {"_maybe_load_initial_counters_from_ckpt _validate_target_and_loss": model}
+LATER_KERAS_2 = {"_validate_target_and_loss": model}
 KERAS_2 = {
     "_assert_compile_was_called _conform_to_reference_input _flatten_to_reference_inputs _eager_losses "
     "_nested_inputs _nested_outputs _steps_per_execution": model,
     "_graph_initialized": keras.Sequential,
     "_make_class_weight_map_fn": lambda: inside("engine.data_adapter"),
-    **(LATER_KERAS_2 if hasattr(keras.Model, "compute_loss") else KERAS_2_6),
+    **(LATER_KERAS_2 if hasattr(keras.Model, "compute_loss") else {}),
     "_trainable _trainable_weights": layer,
     "_decayed_lr _initial_decay _aggregate_gradients _transform_gradients _transform_unaggregated_gradients "
     "_resource_apply_dense": lambda: getattr(keras.optimizers, "legacy", keras.optimizers).SGD(),
@@ -150,7 +149,7 @@ def test_a_private_name_is_still_there(names):
 
 
 def test_every_private_name_is_listed_above():
-    listed = {name for names in (*OWNERS, *KERAS_2, *KERAS_2_6, *LATER_KERAS_2, *KERAS_3) for name in names.split()}
+    listed = {name for names in (*OWNERS, *KERAS_2, *LATER_KERAS_2, *KERAS_3) for name in names.split()}
     assert len(foreign_names(INSIDE)) > 10
     assert foreign_names(INSIDE) - listed == set()
 

@@ -13,7 +13,7 @@ from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.eager import context
-from tensorflow.python.framework import func_graph, op_def_registry, ops
+from tensorflow.python.framework import func_graph, op_def_registry, ops, smart_cond
 from tensorflow.python.ops import control_flow_util_v2, resource_variable_ops
 
 from ipu_optim._compat.graphs import root_graph
@@ -106,15 +106,24 @@ def function_def(graph: tf.Graph, name: str) -> Any:
     return context.context().get_function_def(name)
 
 
-def function_ops(graph: tf.Graph, name: str) -> list[tf.Operation]:
-    """Return the ops that a function was traced to, which know their shapes. An imported function has none."""
+def function_graph(graph: tf.Graph, name: str) -> Any:
+    """Return the graph that a function was traced to, whose ops know their shapes. An imported function has none."""
     while graph is not None:
         function = graph._get_function(name)
         if function is not None:
-            traced = getattr(function, "graph", None)
-            return list(traced.get_operations()) if traced is not None else []
+            return getattr(function, "graph", None)
         graph = graph.outer_graph if graph.building_function else None
-    return []
+    return None
+
+
+def function_ops(graph: tf.Graph, name: str) -> list[tf.Operation]:
+    traced = function_graph(graph, name)
+    return [] if traced is None else list(traced.get_operations())
+
+
+def constant_value(tensor: tf.Tensor) -> Any:
+    """Like `tf.get_static_value`, but through any op that has no state."""
+    return smart_cond.smart_constant_value(tensor)
 
 
 def add_function_defs(definitions: Sequence[Any]) -> None:

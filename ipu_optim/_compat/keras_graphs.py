@@ -104,7 +104,9 @@ def is_in_call() -> bool:
 def in_call_of(model: Any, training: bool | None) -> Iterator[None]:
     """Let layers behave as if `model` had called them: they inherit `training`, and keep their losses."""
     if not IS_KERAS_3:
-        with inside("engine.base_layer_utils").call_context().enter(model, [], True, training):
+        calls = inside("engine.base_layer_utils").call_context()
+        passed_down = {"training": training} if hasattr(calls, "call_context_args") else training
+        with calls.enter(model, [], True, passed_down):
             yield
         return
     state, context = inside("backend.common.global_state"), inside("layers.layer").CallContext(model)

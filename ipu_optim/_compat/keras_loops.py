@@ -125,14 +125,9 @@ def step_counter(model: Any, kind: str) -> tf.Variable | None:
     return getattr(model, f"_{kind}_counter", None)
 
 
-def resumed_at(model: Any, steps: int, epoch: int) -> tuple[int, int]:
-    """Return the epoch and the step to start at, which a `BackupAndRestore` callback may have changed."""
-    if IS_KERAS_3:
-        return model._initial_epoch or epoch, 0
-    if _IS_2_6:
-        return int(model._maybe_load_initial_epoch_from_ckpt(epoch)), 0
-    epoch, step = model._maybe_load_initial_counters_from_ckpt(steps, epoch)
-    return int(epoch), int(step)
+def first_epoch(model: Any, asked: int) -> int:
+    """Keras 3's `BackupAndRestore` callback may have changed it. Keras 2's refuses an `IPUStrategy`."""
+    return int(model._initial_epoch or asked) if IS_KERAS_3 else asked
 
 
 def validates_after(model: Any, epoch: int, frequency: Any) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
 import click
 
@@ -41,14 +41,18 @@ def as_text(curve: Curve, rate_at: RateAt, width: int, unicode: bool) -> list[tu
     return lines
 
 
-def save_image(curve: Curve, rate_at: RateAt, title: str, path: str) -> None:
+def new_figure(width: float, height: float) -> Any:
     try:
         from matplotlib.figure import Figure
-        from matplotlib.ticker import FuncFormatter, MaxNLocator
     except ImportError as error:
         raise click.ClickException("--plot needs matplotlib. Install it, or this package's plot extra.") from error
+    return Figure(figsize=(width, height), dpi=150, constrained_layout=True)
 
-    figure = Figure(figsize=(8, 4.2), dpi=150, constrained_layout=True)
+
+def save_image(curve: Curve, rate_at: RateAt, title: str, path: str) -> None:
+    figure = new_figure(8, 4.2)
+    from matplotlib.ticker import FuncFormatter, MaxNLocator
+
     axes = figure.subplots()
     steps = sorted({*curve.sample(2000), *curve.landmarks()})
     rates = [rate_at(step) for step in steps]

@@ -112,6 +112,7 @@ def configure_ipu_system(config: IPUConfig, device: str = "cpu", reset_configura
         tuple(counts or [1]),
         io_tiles=config.io_tiles.num_io_tiles > 0,
         overflow_is_visible=numbers.overflow_is_visible(behaviour),
+        recomputes=bool(config.allow_recompute),
     )
     if not reset_configuration and system.state.configuration not in (None, new):
         raise ValueError("The system is already configured otherwise. Pass reset_configuration=True.")

@@ -1,4 +1,4 @@
-"""The accumulation counts that a pipeline allows (`visitors/pipeline_visitor.cc` and its overlapping variant)."""
+"""A pipeline's legal counts and its timing (`visitors/pipeline_visitor.cc` and its overlapping variant)."""
 
 from __future__ import annotations
 
@@ -31,6 +31,18 @@ class Pipeline(NamedTuple):
         need = f"a positive multiple of {least}" if multiple == least else f"at least {least} when there are I/O tiles"
         other = "" if self.schedule == "Sequential" else ", or PipelineSchedule.Sequential"
         return f"gradient_accumulation_count is {count}, but {kind} needs {need}. Use {nearest}{other}."
+
+    def stash_depth(self, stage: int) -> int:
+        """Return for how many micro-batches a stage's activations wait (`passes/pipeline_fifo_inserter.cc`)."""
+        per_later_stage = {"Grouped": 2, "Interleaved": 1, "Sequential": 0}[self.schedule]
+        return per_later_stage * (len(self.devices) - 1 - stage) if self.training else 0
+
+    def ramp(self, count: int) -> float:
+        """Return the share of a window in which an IPU works, if all stages take equally long."""
+        stages = len(self.devices)
+        if self.schedule == "Sequential":
+            return 1 / len(set(self.devices))
+        return count / (count + (2 * stages - 2 if self.training and self.schedule == "Grouped" else stages - 1))
 
     def _rule(self) -> tuple[int, int]:
         """Return what the count must be a multiple of, and its least value."""

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 
 from ipu_optim import IpuWarning
 from ipu_optim._compat.keras import keras
+from tests.keras_optimizer.networks import keras_3
 from tests.pipelined_keras import models
 from tests.pipelined_keras.models import QUIET, START, X, Y, assert_weights, error, fit, ready, scope, trained
 
@@ -103,7 +104,8 @@ def test_steps_count_over_all_replicas_and_leftovers_are_dropped():
 
 def test_float64_data_are_narrowed_and_a_count_may_be_a_tensor():
     with scope(2):
-        model = ready(models.sequential, steps=tf.constant(8, tf.int64))
+        takes_tensor = not hasattr(keras.Model, "autotune_steps_per_execution")  # tf-keras compares it with "auto".
+        model = ready(models.sequential, steps=tf.constant(8, tf.int64) if takes_tensor else 8)
         model.fit(np.float64(X), np.float64(Y), shuffle=False, **QUIET)
     assert_weights(model, trained(4, multiple=4))
 
@@ -129,10 +131,9 @@ def test_tensorboard(tmp_path, asynchronous):
     assert_allclose(losses, history["loss"], rtol=1e-6)
 
 
+@keras_3
 def test_backup_and_restore_resumes_at_its_epoch(tmp_path):
-    backup = getattr(keras.callbacks, "BackupAndRestore", None)
-    if backup is None:
-        pytest.skip("Keras 2.6 allows the callback only under its own strategies")
+    backup = keras.callbacks.BackupAndRestore
 
     def interrupt(epoch, _):
         if epoch == 1:

@@ -8,7 +8,18 @@ from typing import Any, Collection, NamedTuple, Sequence
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.cpu._engine import arithmetic, functions, host, markers, passes, replica_state, system, tally, verdict
+from ipu_optim.cpu._engine import (
+    arithmetic,
+    functions,
+    host,
+    markers,
+    passes,
+    replica_state,
+    system,
+    tally,
+    verdict,
+    watching,
+)
 from ipu_optim.cpu._engine.passes import lockstep, op_kinds
 from ipu_optim.cpu._engine.passes.drift import Drift
 from ipu_optim.cpu._engine.passes.library import Library
@@ -46,7 +57,9 @@ class Source:
         self.traced = traced
         self.library = Library.read(tf.compat.v1.get_default_graph(), _compat.define(traced))
         declared, float16 = markers.facts_in(self.library.nodes()), op_kinds.uses_float16(self.library)
-        self.facts = Facts(declared, declared.get("ordinal", [ordinal])[0], arithmetic.is_the_ipus(), float16)
+        self.rounds = watching.current() is None
+        imitates = self.rounds and arithmetic.is_the_ipus()
+        self.facts = Facts(declared, declared.get("ordinal", [ordinal])[0], imitates, float16)
 
     def weights_at(self, positions: Collection[Any]) -> str:
         """Name the trainable variables among some of the program's arguments."""
@@ -63,7 +76,7 @@ def bind(source: Source, terms: Terms) -> str:
     if behaviour:
         library = passes.with_ipu_arithmetic(source.library, behaviour, replicas, counts)
     else:
-        library = passes.with_cpu_arithmetic(source.library, graph)
+        library = passes.with_cpu_arithmetic(source.library, graph, rounds=source.rounds)
     by_data = Drift(source.library, replicas) if replicas > 1 else None
     drift = Drift(library, replicas) if behaviour and (by_data or between_processes) else by_data
     check = _Check(source.facts, terms, _data_warnings(source, by_data, replicas) if by_data else [])

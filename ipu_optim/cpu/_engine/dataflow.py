@@ -25,6 +25,11 @@ def allow_assignments(variables: Iterable[tf.Variable]) -> None:
         vars(variable)[_MAY_BE_ASSIGNED] = True
 
 
+def is_bookkeeping(variable: tf.Variable) -> bool:
+    """Whether this is one of those, or Keras 3's random state."""
+    return _MAY_BE_ASSIGNED in vars(variable) or "seed_generator" in variable.name
+
+
 class Dataflow:
     def __init__(self, stages: Sequence[Stage]) -> None:
         self._graph = tf.compat.v1.get_default_graph()
@@ -53,13 +58,12 @@ class Dataflow:
             for op in self._graph.get_operations()
             if op.type.startswith(("Assign", "ResourceScatter"))
             and op.inputs[0].op in self._variables
-            and _MAY_BE_ASSIGNED not in vars(self._variables[op.inputs[0].op])
+            and not is_bookkeeping(self._variables[op.inputs[0].op])
         }
-        names = sorted(name for name in written if "seed_generator" not in name)  # Keras 3's random state.
-        if names:
+        if written:
             _warn(
-                f"A stage or compute_gradients assigns to {', '.join(names)}. On an IPU the result is undefined, "
-                "since stages overlap in time. Assign only in apply_gradients."
+                f"A stage or compute_gradients assigns to {', '.join(sorted(written))}. On an IPU the result is "
+                "undefined, since stages overlap in time. Assign only in apply_gradients."
             )
 
     def check_gradients(self, grads_and_vars: Sequence[tuple[Any, Any]]) -> None:

@@ -15,6 +15,7 @@ SUM, INDEX, COUNT, FACTS = "sum", "replica_index", "replica_count", "facts"
 ASSUMED_EQUAL, SAME_SEED = "assumed_equal", "ipu_optim.same_seed"
 OUTFEED, INDEX_NAME = "ipu_optim.outfeed", f"ipu_optim.{INDEX}"
 WEIGHT_UPDATE = "ipu_optim.weight_update"
+CHECKPOINT = "ipu_optim_recomputation_checkpoint"
 
 _NAME = re.compile(r"(?:.*/)?ipu_optim\.([a-z_]*[a-z])(?:\.(\d+))?(?:_\d+)?")
 

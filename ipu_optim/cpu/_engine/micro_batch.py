@@ -8,10 +8,11 @@ from typing import Any, Callable, Sequence
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.cpu._engine import accumulation, arguments, arithmetic, functions, products, sparse, stages
+from ipu_optim.cpu._engine import accumulation, arguments, arithmetic, functions, products, sparse, stages, watching
 from ipu_optim.cpu._engine.dataflow import Dataflow
 from ipu_optim.cpu._engine.optimizer_output import capturing
 from ipu_optim.cpu.gradient_accumulation import GradientAccumulationReductionMethod
+from ipu_optim.device.memory import Offloading
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,9 @@ class Plan:
     keeps_only_last_output: bool
     accumulates_captured: bool = True
     """Whether captured gradients are accumulated like those of weights. If not, the update gets the last ones."""
+    schedule: str = "Grouped"
+    offloading: Offloading = Offloading()
+    """These two change no number. They are for a watcher."""
 
 
 class MicroBatch:
@@ -101,6 +105,7 @@ class MicroBatch:
             Dataflow(traced).check_variables()
             if arithmetic.is_the_ipus():
                 stages.note_places(traced)
+            _show(watching.Traced(plan, traced))
             return outfed
 
         outputs = arguments.as_list(outputs)
@@ -121,6 +126,7 @@ class MicroBatch:
         specs = [tf.TensorSpec(like.shape, accumulation.dtype_for(like, plan.accumulator_dtype)) for _, like in summed]
         self._update = self._trace_update(result, pairs, captured, specs)
         flow.check_loss(result.loss)
+        _show(watching.Traced(plan, traced, result, [pair for pair in pairs if pair[0] is not None], self._update))
         self._update_name = _compat.define(self._update)
         carried = [tensor for tensor in _compat.captured(self._update) if self._is_carried(tensor)]
         flow.check_update_inputs(carried, result.loss)
@@ -178,6 +184,12 @@ class MicroBatch:
                 return functions.after(done)
 
         return _compat.trace("ipu_weight_update", update, [tf.TensorSpec([], tf.int32), *specs])
+
+
+def _show(traced: watching.Traced) -> None:
+    watcher = watching.current()
+    if watcher:
+        watcher.see(traced)
 
 
 def _unmasked(outputs: Sequence[Any], mask: Sequence[bool] | None) -> list[Any]:

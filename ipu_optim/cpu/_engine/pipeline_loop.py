@@ -10,7 +10,7 @@ from typing import Any, Sequence
 
 import tensorflow as tf
 
-from ipu_optim.cpu._engine import accumulation, collectors
+from ipu_optim.cpu._engine import accumulation, collectors, watching
 from ipu_optim.cpu._engine.micro_batch import MicroBatch, Plan
 
 _IN_FLIGHT = 4
@@ -18,7 +18,9 @@ _IN_FLIGHT = 4
 
 
 def run(plan: Plan, inputs: Sequence[tf.Tensor], repeat_count: Any) -> tf.Operation:
-    micro_batch = MicroBatch(plan, inputs)
+    micro_batch, watcher = MicroBatch(plan, inputs), watching.current()
+    if watcher:
+        return watcher.run(lambda: micro_batch(inputs))
     specs = [micro_batch.gradient_specs, micro_batch.carried_specs]
     outputs = (
         collectors.Sums(micro_batch.outfeed_specs)

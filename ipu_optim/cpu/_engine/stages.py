@@ -18,6 +18,8 @@ class Stage(NamedTuple):
     ipu: int
     """`ALL_DEVICES` for a stage that spans several."""
     ops: Sequence[tf.Operation]
+    inputs: Sequence[tf.Tensor]
+    outputs: Sequence[tf.Tensor]
 
 
 def refuse_capture(tensor: tf.Tensor) -> NoReturn:
@@ -47,19 +49,26 @@ def trace(
             outputs = []
         outputs = tf.nest.pack_sequence_as(outputs, _tied(tf.nest.flatten(outputs)))
         ops = graph.get_operations()[start:]
-        _check_inputs(ops, tf.nest.flatten([values, keywords]))
-        stages.append(Stage(number, device if isinstance(device, int) else ALL_DEVICES, ops))
+        received, returned = ([x for x in tf.nest.flatten(xs) if x is not None] for xs in ([values, keywords], outputs))
+        _check_inputs(ops, received)
+        stages.append(Stage(number, device if isinstance(device, int) else ALL_DEVICES, ops, received, returned))
     return outputs, stages
 
 
+def differentiated_by(op: tf.Operation) -> str | None:
+    """Return the name of the op whose gradient this one helps to compute. `tf.gradients` names it after that."""
+    match = re.search(r"(?:gradients[^/]*/)+(.*?)_grad(_\d+)?/", op.name)
+    return match and match[1]
+
+
 def note_places(stages: Sequence[Stage]) -> None:
-    """Write on each op of a micro-batch which stage it is in. A gradient's op is named after the op that it is for."""
+    """Write on each op of a micro-batch which stage it is in."""
     number_of = {op.name: stage.number for stage in stages for op in stage.ops}
     place = "the optimizer function"
     for op in tf.compat.v1.get_default_graph().get_operations():
-        source = re.search(r"gradients[^/]*/(.*?)_grad(_\d+)?/", op.name)
+        source = differentiated_by(op)
         if source:  # It also holds for the sums that follow, whose names tell nothing.
-            place = f"stage {number_of[source[1]]}, backward" if source[1] in number_of else "the optimizer function"
+            place = f"stage {number_of[source]}, backward" if source in number_of else "the optimizer function"
         notes.put_on_op(op, notes.PLACE, f"stage {number_of[op.name]}" if op.name in number_of else place)
 
 

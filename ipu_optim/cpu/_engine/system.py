@@ -17,6 +17,7 @@ class Configuration(NamedTuple):
     """For each device. None stands for one that was chosen by its hardware id."""
     io_tiles: bool
     overflow_is_visible: bool
+    recomputes: bool = False
 
 
 @dataclass

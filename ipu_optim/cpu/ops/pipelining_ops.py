@@ -16,6 +16,7 @@ from ipu_optim.cpu._engine.stages import ALL_DEVICES
 from ipu_optim.cpu.gradient_accumulation import GradientAccumulationReductionMethod as Method
 from ipu_optim.cpu.ipu_infeed_queue import IPUInfeedQueue
 from ipu_optim.cpu.ipu_outfeed_queue import IPUOutfeedMode, IPUOutfeedQueue
+from ipu_optim.device.memory import Offloading
 
 # Private in the SDK, but its examples and tests use them.
 _ALL_DEVICES, _to_flat_list = ALL_DEVICES, arguments.flattened
@@ -42,7 +43,8 @@ class PipelineStageOptions:
 
 def recomputation_checkpoint(tensors: Any, name: str | None = None) -> Any:
     """Return the tensors. Recomputation saves memory on an IPU, and changes no value."""
-    return tf.nest.map_structure(lambda tensor: tf.identity(tensor, name), tensors)
+    with tf.name_scope(markers.CHECKPOINT):
+        return tf.nest.map_structure(lambda tensor: tf.identity(tensor, name), tensors)
 
 
 def pipeline(
@@ -129,6 +131,15 @@ def pipeline(
             accumulate_outfeed_dtype,
             outfeed_queue is not None and outfeed_queue._outfeed_mode is IPUOutfeedMode.LAST,
             accumulates_captured=gradient_accumulation_for_captured_grads,
+            schedule=schedule.name,
+            offloading=Offloading(
+                offload_weight_update_variables,
+                offload_gradient_accumulation_buffers,
+                offload_weights,
+                replicated_weight_sharding,
+                offload_activations,
+                serial > 1,
+            ),
         )
         _declare_recomputation(recomputation_mode, schedule)
         values = [] if inputs is None else [tf.convert_to_tensor(value) for value in arguments.as_list(inputs)]

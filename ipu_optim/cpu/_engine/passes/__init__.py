@@ -26,8 +26,8 @@ from ipu_optim.cpu._engine.tally import Tally
 from ipu_optim.device.arithmetic import Behaviour
 
 
-def with_cpu_arithmetic(library: Library, graph: tf.Graph) -> Library:
-    """`graph` is where the program was traced."""
+def with_cpu_arithmetic(library: Library, graph: tf.Graph, *, rounds: bool = True) -> Library:
+    """`graph` is where the program was traced. Unless it `rounds`, a float16 program computes in float32."""
     if not op_kinds.uses_float16(library):
         return uncompiling.run(library)
     library = rounding.with_sizes(library, graph)
@@ -35,7 +35,7 @@ def with_cpu_arithmetic(library: Library, graph: tf.Graph) -> Library:
     library = unfusing.common_updates(library)
     library = hoisting.run(library)
     library = widening.run(library)
-    return rounding.as_on_a_cpu(library)
+    return rounding.as_on_a_cpu(library) if rounds else library
 
 
 def with_ipu_arithmetic(library: Library, behaviour: Behaviour, replicas: int, tally: Tally | None) -> Library:

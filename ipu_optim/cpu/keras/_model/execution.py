@@ -65,7 +65,7 @@ class Run:
     def __exit__(self, *_: object) -> None:
         self.program.release()
 
-    def epoch(self, begin: Callable[[int], Any], end: Callable[[int, Any], Any], start: int = 0) -> Iterator[Any]:
+    def epoch(self, begin: Callable[[int], Any], end: Callable[[int, Any], Any]) -> Iterator[Any]:
         """Run an epoch, and yield what each execution puts out: the predictions of all its steps, or the last logs."""
         if self._data.restarts or not self._is_reading:
             self.program.read(self._data.dataset)
@@ -75,7 +75,7 @@ class Run:
         on_thread = settings.asynchronous_callbacks and not sums_outfeed
         reported: Future[None] | None = None
         with ThreadPoolExecutor(1, initializer=keras_loops.summary_carrier()) as thread:
-            for step in self._data.steps()[start // self._work.steps :]:
+            for step in self._data.steps():
                 if not on_thread:
                     begin(step)
                 outputs = self._execute()

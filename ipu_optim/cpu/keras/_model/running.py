@@ -68,14 +68,13 @@ def _fit(model: Any, given: Any, run: Run) -> Any:
     if not IS_KERAS_3:
         model.train_tf_function = run.program.function  # The TensorBoard callback draws it.
     callbacks.on_train_begin()
-    first_epoch, start = keras_loops.resumed_at(model, run.steps, given.initial_epoch)
     latest, logs = {}, None
-    for epoch in range(first_epoch, given.epochs):
+    for epoch in range(keras_loops.first_epoch(model, given.initial_epoch), given.epochs):
         model.reset_metrics()
         callbacks.on_epoch_begin(epoch)
-        for latest in run.epoch(callbacks.on_train_batch_begin, end_batch, start):  # noqa: B007
+        for latest in run.epoch(callbacks.on_train_batch_begin, end_batch):  # noqa: B007
             pass
-        logs, start = _as_python(latest), 0
+        logs = _as_python(latest)
         if given.validation_data is not None and keras_loops.validates_after(model, epoch, given.validation_freq):
             logs.update({f"val_{name}": value for name, value in _validate(model, given, callbacks).items()})
         callbacks.on_epoch_end(epoch, logs)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 import tensorflow as tf
 
 from ipu_optim import _compat
 from ipu_optim._compat import keras_graphs, keras_loops
 from ipu_optim._compat.keras import keras
+from ipu_optim.cpu._engine import watching
 from ipu_optim.cpu.keras._model import tracing
 from ipu_optim.cpu.keras._model.extension import overrides
 from ipu_optim.cpu.keras._model.layout import Layout, Step, Value
@@ -40,9 +42,10 @@ class Stages:
             received = iter(tensors)
             self._live = {value: _with_tensors(held, received) for value, held in self._live.items()}
         with _compat.autograph_enabled():
-            for step in self._layout.steps:
+            for position, step in enumerate(self._layout.steps):
                 if step.stage == number:
-                    self._run(step)
+                    with self._shown(position, step):
+                        self._run(step)
             if number == self._layout.stages - 1:
                 x, y, weight = self._live[self._batch]
                 return self._finish(x, y, self._filled(self._layout.outputs), weight)
@@ -63,6 +66,17 @@ class Stages:
                 f"{model.name} cannot be pipelined: a Sequential model needs one input, and layers that can be called "
                 "symbolically. Write it as a functional model."
             )
+
+    @contextlib.contextmanager
+    def _shown(self, position: int, step: Step) -> Iterator[None]:
+        watcher, graph = watching.current(), tf.compat.v1.get_default_graph()
+        if watcher is None:
+            yield
+            return
+        start, losses = len(graph.get_operations()), keras_graphs.losses_of_calls(self._model)
+        yield
+        adds_loss = keras_graphs.losses_of_calls(self._model) > losses
+        watcher.see_layer(position, step.layer.name, graph.get_operations()[start:], adds_loss)
 
     def _run(self, step: Step) -> None:
         args, kwargs = self._filled(step.arguments)

@@ -1,0 +1,73 @@
+"""Running a user's script as Python would."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import re
+import runpy
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import click
+
+_GRAPH_MODE = re.compile(rb"^[^#\n]*\b(?:tf|v1)\.(?:\w+\.)*(?:\w*Session|placeholder)\(", re.MULTILINE)
+
+COMMAND = {"ignore_unknown_options": True, "allow_interspersed_args": False}
+tf1_option = click.option("--tf1", is_flag=True, help="Give the script's `import tensorflow` the API of TensorFlow 1.")
+
+
+def run(script: str, args: tuple[str, ...], *, tf1: bool) -> None:
+    if tf1:
+        _serve_tensorflow_1()
+    sys.argv = [script, *args]
+    sys.path.insert(0, str(Path(script).resolve().parent))
+    runpy.run_path(script, run_name="__main__")
+
+
+def show_failure(error: Exception, script: str, *, tf1: bool, command: str) -> None:
+    """Print the traceback from the script down. Click would turn some errors into a bare "Aborted!"."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename != script:
+        frames = frames.tb_next
+    traceback.print_exception(type(error), error, frames)
+    if not tf1 and _looks_like_tensorflow_1(error, Path(script).resolve()):
+        click.echo(f"\nThis looks like a TensorFlow 1 program. Try: ipu-optim {command} --tf1 {script}", err=True)
+
+
+def _looks_like_tensorflow_1(error: Exception, script: Path) -> bool:
+    """Whether a program missed a name that only version 1 has, or uses sessions with eager mode left on."""
+    import tensorflow as tf
+
+    missing = re.match(r"module 'tensorflow(?:\._api\.v2)?([\w.]*)' has no attribute '(\w+)'", str(error))
+    if missing and isinstance(error, AttributeError):
+        path = [*missing[1].split(".")[1:], missing[2]]
+        return functools.reduce(lambda module, name: getattr(module, name, None), path, tf.compat.v1) is not None
+    modules = [vars(module) for module in list(sys.modules.values()) if type(module) is ModuleType]
+    files = {script, *(Path(module["__file__"]) for module in modules if _is_the_programs(module))}
+    own = [file for file in files if script.parent in file.parents and file.is_file()]
+    return tf.executing_eagerly() and any(_GRAPH_MODE.search(file.read_bytes()) for file in own)
+
+
+def _serve_tensorflow_1() -> None:
+    """Make `tensorflow` mean `tensorflow.compat.v1` in the program's own files. Libraries still need version 2."""
+    import tensorflow as tf
+
+    tf.compat.v1.disable_v2_behavior()
+    stock_import = builtins.__import__
+
+    def versioned_import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+        if name == "tensorflow" and not level and _is_the_programs(globals or {}):
+            return tf.compat.v1
+        return stock_import(name, globals, locals, fromlist, level)
+
+    builtins.__import__ = versioned_import
+
+
+def _is_the_programs(module: dict[str, Any]) -> bool:
+    folders = Path(module.get("__file__") or "").parts
+    installed = "site-packages" in folders or "dist-packages" in folders
+    return bool(folders) and not installed and module["__name__"].partition(".")[0] != "ipu_optim"

@@ -1,0 +1,105 @@
+"""What a pipeline will cost an IPU, from the program as the fallback traces it."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Callable, Sequence
+
+import tensorflow as tf
+
+from ipu_optim import schema
+from ipu_optim.backend import choice, install
+from ipu_optim.cpu._engine import host, watching
+from ipu_optim.device.memory import IPU_BYTES
+from ipu_optim.errors import BackendError, ConfigError
+from ipu_optim.planning import estimate, inventory, scales
+from ipu_optim.planning.results import Plan
+
+__all__ = ["Plan", "plan"]
+
+
+def plan(
+    program: Callable[[], Any], *, loss_scale: bool = False, micro_batches: int = 4, ipu_memory: int = IPU_BYTES
+) -> Plan:
+    """Run a program up to its first pipeline, stop it there, and return what that pipeline will cost.
+
+    Args:
+        program: A function that calls `pipeline()`, or runs a pipelined Keras model. No weight is updated.
+        loss_scale: Also find the loss scales that suit float16. The program then goes on until it first runs the
+            pipeline, which computes the gradients of `micro_batches` micro-batches in float32.
+        ipu_memory: The bytes of one IPU.
+    """
+    for name, value in (("micro_batches", micro_batches), ("ipu_memory", ipu_memory)):
+        if not value >= 1:
+            schema.refuse(name, value, "give at least 1.")
+    if choice().is_sdk:
+        raise BackendError("A plan is made on the CPU fallback. Set IPU_OPTIM_BACKEND=cpu, or use ipu-optim plan.")
+    install()
+    planner = _Planner(micro_batches if loss_scale else 0, ipu_memory)
+    try:
+        with watching.watched_by(planner):
+            program()
+    except _Planned:
+        pass
+    except SystemExit as stop:
+        if stop.code and not planner.is_done:
+            raise
+    except Exception:
+        if not planner.is_done:  # Otherwise it is how the measuring ended the run, or what came of that.
+            raise
+    return planner.finished()
+
+
+class _Planned(BaseException):
+    """No `except Exception` in the program may hold it up."""
+
+
+class _Planner:
+    def __init__(self, micro_batches: int, ipu_memory: int) -> None:
+        self._micro_batches, self._ipu_memory = micro_batches, ipu_memory
+        self._layers: list[inventory.Layer] = []
+        self._plan: Plan | None = None
+        self._gauge: scales.Gauge | None = None
+        self._just_measured = self.is_done = False
+
+    def see_layer(self, position: int, name: str, ops: Sequence[tf.Operation], adds_loss: bool) -> None:
+        self._layers.append(inventory.Layer(position, name, ops, adds_loss))
+
+    def see(self, traced: watching.Traced) -> None:
+        layers, self._layers = sorted(self._layers, key=lambda layer: layer.position), []
+        self._just_measured = bool(self._micro_batches and traced.result)
+        if self._plan is None and (self._just_measured or not self._micro_batches):
+            self._plan = estimate.plan_of(traced, layers, self._ipu_memory)
+        if not self._micro_batches:
+            raise _Planned
+        if self._just_measured:  # A tf.function that makes variables is traced twice.
+            self._gauge = self._gauge or scales.Gauge()
+            self._gauge.attach(traced)
+
+    def run(self, micro_batch: Callable[[], Any]) -> tf.Operation:
+        if not self._just_measured:
+            return host.fail("InvalidArgumentError", _NOT_TRAINING).op
+
+        def step(done: tf.Tensor) -> list[tf.Tensor]:
+            with tf.control_dependencies(tf.nest.flatten(micro_batch())):
+                return [done + 1]
+
+        done = tf.while_loop(lambda done: done < self._micro_batches, step, [0], parallel_iterations=1)
+        return host.run(self._stop, tf.nest.flatten(done)[0]).op
+
+    def _stop(self, _: Any) -> None:
+        self.is_done = True
+        raise RuntimeError("The loss scales are measured, so ipu_optim.plan stops the program here.")
+
+    def finished(self) -> Plan:
+        if self._plan is None:
+            raise ConfigError(_NOT_TRAINING if self._micro_batches else _NO_PIPELINE)
+        if self._gauge is None:
+            return self._plan
+        if not self.is_done:
+            raise ConfigError("The program built a pipeline, but ended without running it. Leave the loss scale out.")
+        return dataclasses.replace(self._plan, loss_scale=self._gauge.window(self._micro_batches))
+
+
+_NO_PIPELINE = "The program ended without a pipeline. It must call pipeline(), or run a Keras model with stages."
+_NOT_TRAINING = "A loss scale can only be planned if the first pipeline that the program runs trains a model."
