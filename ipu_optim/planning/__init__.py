@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any, Callable, Sequence
 
 import tensorflow as tf
@@ -60,7 +61,7 @@ class _Planner:
         self._layers: list[inventory.Layer] = []
         self._plan: Plan | None = None
         self._gauge: scales.Gauge | None = None
-        self._just_measured = self.is_done = False
+        self._just_measured = self._has_measured = self.is_done = False
 
     def see_layer(self, position: int, name: str, ops: Sequence[tf.Operation], adds_loss: bool) -> None:
         self._layers.append(inventory.Layer(position, name, ops, adds_loss))
@@ -77,23 +78,22 @@ class _Planner:
             self._gauge.attach(traced)
 
     def run(self, micro_batch: Callable[[], Any]) -> tf.Operation:
-        if not self._just_measured:
-            return host.fail("InvalidArgumentError", _NOT_TRAINING).op
-
         def step(done: tf.Tensor) -> list[tf.Tensor]:
             with tf.control_dependencies(tf.nest.flatten(micro_batch())):
                 return [done + 1]
 
         done = tf.while_loop(lambda done: done < self._micro_batches, step, [0], parallel_iterations=1)
-        return host.run(self._stop, tf.nest.flatten(done)[0]).op
+        return host.run(functools.partial(self._stop, self._just_measured), tf.nest.flatten(done)[0]).op
 
-    def _stop(self, _: Any) -> None:
-        self.is_done = True
-        raise RuntimeError("The loss scales are measured, so ipu_optim.plan stops the program here.")
+    def _stop(self, has_measured: bool, _: Any) -> None:
+        self._has_measured, self.is_done = has_measured or self._has_measured, True
+        raise RuntimeError("ipu_optim.plan stops the program here, after the first run of a pipeline.")
 
     def finished(self) -> Plan:
+        if self.is_done and not self._has_measured:
+            raise ConfigError(_NOT_TRAINING)
         if self._plan is None:
-            raise ConfigError(_NOT_TRAINING if self._micro_batches else _NO_PIPELINE)
+            raise ConfigError(_NO_PIPELINE)
         if self._gauge is None:
             return self._plan
         if not self.is_done:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from typing import Any, Callable, Iterable, Sequence
 
 import numpy as np
@@ -36,10 +37,11 @@ def needed_for(tensors: Iterable[tf.Tensor]) -> set[tf.Operation]:
 class Counter:
     """Counts the ops of one graph, for one set of its arguments. `unknown` gathers the ops that it had to guess at."""
 
-    def __init__(self, known: Iterable[tuple[tf.Tensor, Any]] = (), unknown: list[str] | None = None) -> None:
+    def __init__(self, known: Iterable[tuple[tf.Tensor, Any]] = (), outer: Counter | None = None) -> None:
         self._values = {id(tensor): value for tensor, value in known}
         self._loops: dict[tf.Operation, tuple[int | None, list[Any]]] = {}
-        self.unknown = [] if unknown is None else unknown
+        self._lengths: dict[str, int] = outer._lengths if outer else {}
+        self.unknown: list[str] = outer.unknown if outer else []
 
     def flops(self, op: tf.Operation) -> int:
         if op.type in functions.CALLS:
@@ -52,7 +54,7 @@ class Counter:
             return max(self._of_graph(_callee(op, name), op.inputs[1:]) for name in possible)
         if op.type in functions.LOOPS:
             once = self._of_graph(_callee(op, op.get_attr("body")), op.inputs, varying=True)
-            count = self._loop(op)[0] if once else 0
+            count = self._length(op) if once else 0
             if count is None:
                 self.unknown.append(f"The loop {op.name} has no fixed length, and is counted once.")
             return once * (1 if count is None else count)
@@ -68,8 +70,15 @@ class Counter:
             not varying or _source(y) is x for x, y in zip(graph.inputs, graph.outputs if varying else graph.inputs)
         ]
         known = [(x, self._value(given)) for x, given, keeps in zip(graph.inputs, arguments, fixed) if keeps]
-        inner = Counter(known, self.unknown)
-        return sum(map(inner.flops, needed_for(graph.outputs)))
+        inner = Counter(known, self)
+        return sum(map(inner.flops, filter(needed_for(graph.outputs).__contains__, graph.get_operations())))
+
+    def _length(self, op: tf.Operation) -> int | None:
+        """A gradient's loop is as long as the loop that its body is named after, which was counted before."""
+        count, body = self._loop(op)[0], re.split("_grad_|_rewritten", op.get_attr("body").name)[0]
+        if count is not None:
+            self._lengths[body] = count
+        return self._lengths.get(body)
 
     def _loop(self, op: tf.Operation) -> tuple[int | None, list[Any]]:
         """Return how often it runs, and its last values."""

@@ -69,7 +69,8 @@ class Inventory:
         self._forward = flops.needed_for(outputs)
         self._backward = flops.needed_for(x for x in gradients if tf.is_tensor(x)) - self._forward - self._staged
         self._forward |= flops.needed_for(x for op in self._backward for x in op.inputs if x.op in self._staged)
-        self._flops = {op: self._counter.flops(op) for op in self._forward | self._backward}
+        live = self._forward | self._backward
+        self._flops = {op: self._counter.flops(op) for op in self._graph.get_operations() if op in live}
         self._varying = self._dependent_on(traced.stages[0].inputs)
         self._weights = self._weights_of(traced)
 
@@ -89,7 +90,7 @@ class Inventory:
         first_user: dict[tf.Operation, int] = {}
         last_use: dict[int, tuple[tf.Tensor, int]] = {}
         place = last
-        for op in filter(self._flops.__contains__, self._graph.get_operations()):
+        for op in self._flops:
             if op in self._backward:
                 source = stages.differentiated_by(op)
                 place = by_name.get(source, last) if source else place

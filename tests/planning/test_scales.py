@@ -7,6 +7,7 @@ import tensorflow as tf
 import ipu_optim
 from ipu_optim import ConfigError, ipu, plan
 from ipu_optim.cpu._engine import tally
+from ipu_optim.step import variables
 from tests.cpu.conftest import ipu_arithmetic  # noqa: F401
 from tests.pipelined_keras import models
 from tests.planning.programs import piped, three_layers
@@ -28,6 +29,9 @@ def program(optimizer_function, **options):
 
 def by_hand(scale, seen=None):
     class Recording(tf.compat.v1.train.GradientDescentOptimizer):
+        def compute_gradients(self, loss):
+            return super().compute_gradients(loss, variables.trainable())
+
         def apply_gradients(self, grads_and_vars, global_step=None, name=None):
             flat = tf.concat([tf.reshape(gradient, [-1]) for gradient, _ in grads_and_vars], 0)
             return tf.numpy_function(lambda values: seen.append(values) or True, [flat], tf.bool)
@@ -67,7 +71,7 @@ def test_an_activations_gradient_can_set_the_ceiling():
         weight = tf.Variable(np.float16(1))
         return [lambda x: weight * x, lambda x: tf.reduce_sum(tf.cast(tf.multiply(x, 100, name="big"), tf.float32))]
 
-    made = plan(piped(stages, np.float16([0.01]), ipu_optim.sgd(1, loss_scale=2), count=4), loss_scale=True)
+    made = plan(piped(stages, np.float16([0.01]), ipu_optim.sgd(1), 4, reduction_method="mean"), loss_scale=True)
     assert (made.loss_scale.ceiling, made.loss_scale.ceiling_tensor) == (512, "the gradient through big, in stage 1")
 
 

@@ -17,10 +17,18 @@ _IN_FLIGHT = 4
 """How many micro-batches may run at once. Small ops cannot fill the cores, and each holds its activations."""
 
 
+def _alone(micro_batch: MicroBatch, inputs: Sequence[tf.Tensor]) -> Any:
+    """Run one micro-batch, with no update. The program around it may read the outfeed."""
+    results = micro_batch(inputs)
+    if micro_batch.outfeed_specs:
+        micro_batch.enqueue(results[2])
+    return results
+
+
 def run(plan: Plan, inputs: Sequence[tf.Tensor], repeat_count: Any) -> tf.Operation:
     micro_batch, watcher = MicroBatch(plan, inputs), watching.current()
     if watcher:
-        return watcher.run(lambda: micro_batch(inputs))
+        return watcher.run(lambda: _alone(micro_batch, inputs))
     specs = [micro_batch.gradient_specs, micro_batch.carried_specs]
     outputs = (
         collectors.Sums(micro_batch.outfeed_specs)
