@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import json
 import os
 import sys
@@ -45,6 +46,7 @@ def plan(
     figure = _figure_for(plot) if plot else None
     picture = plot and Path(plot).resolve()  # The script may change the directory.
     os.environ["IPU_OPTIM_BACKEND"] = "cpu"
+    gc.set_threshold(100_000)  # Tracing makes millions of objects that all stay alive.
     import ipu_optim
     from ipu_optim.cli import _plan_picture, _plan_text
 

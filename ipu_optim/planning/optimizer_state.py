@@ -40,12 +40,16 @@ def by_weight(traced: Traced) -> dict[int, list[Piece]]:
                 found[id(weight.handle)].append(Piece(slot.shape, slot.dtype, name))
     has_slots, by_shape = bool(found), collections.defaultdict(list)
     for weight in weights:
-        by_shape[tuple(weight.shape)].append(weight)
+        by_shape[_dims(weight)].append(weight)
     turns = {shape: itertools.cycle(alike) for shape, alike in by_shape.items() if shape or not has_slots}
     for spec in specs.values():
-        if spec is not None and spec.dtype.is_floating and spec.shape.rank is not None and tuple(spec.shape) in turns:
-            found[id(next(turns[tuple(spec.shape)]).handle)].append(Piece(spec.shape, spec.dtype, ""))
+        if spec is not None and spec.dtype.is_floating and spec.shape.rank is not None and _dims(spec) in turns:
+            found[id(next(turns[_dims(spec)]).handle)].append(Piece(spec.shape, spec.dtype, ""))
     return found
+
+
+def _dims(value: Any) -> tuple[int, ...]:
+    return tuple(value.shape.as_list())
 
 
 def _slots(optimizer: Any, weight: tf.Variable) -> dict[str, tf.Variable]:

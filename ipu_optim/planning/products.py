@@ -22,7 +22,7 @@ def flops(op: tf.Operation) -> int:
 def _dims(tensor: tf.Tensor) -> list[int]:
     if not tensor.shape.is_fully_defined():
         raise UnknownShape
-    return list(tensor.shape)
+    return tensor.shape.as_list()
 
 
 def _size(tensor: tf.Tensor) -> int:

@@ -1,5 +1,6 @@
 """`ipu-optim plan`"""
 
+import gc
 import json
 import sys
 
@@ -23,6 +24,8 @@ def command(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", sys.argv[:])
     monkeypatch.setattr(sys, "path", sys.path[:])
 
+    monkeypatch.setattr(gc, "set_threshold", lambda _: None)
+
     def run(*options, program=PROGRAM):
         (tmp_path / "program.py").write_text(program)
         return CliRunner().invoke(main, ["plan", *map(str, options), str(tmp_path / "program.py")])
@@ -31,8 +34,8 @@ def command(tmp_path, monkeypatch):
 
 
 def test_json_is_all_that_is_on_standard_output(tmp_path):
-    (tmp_path / "program.py").write_text(PROGRAM)
-    done = python("-m", "ipu_optim", "plan", "--json", tmp_path / "program.py", "--json", "x")
+    (tmp_path / "program.py").write_text(PROGRAM.replace("offload", "mode='graph', offload"))
+    done = python("-m", "ipu_optim", "plan", "--tf1", "--json", tmp_path / "program.py", "--json", "x")
     assert "noise ['--json', 'x']" in done.stderr
     expected = {"ipu": 1, "parameters": 2048, "forward_flops": 16384, "stash_depth": 2}
     expected.update(weight_bytes=4096, accumulator_bytes=4096, state_bytes=16384)
