@@ -13,6 +13,7 @@ from ipu_optim.errors import ConfigWarning as ConfigWarning
 from ipu_optim.errors import IpuWarning as IpuWarning
 from ipu_optim.errors import WorkerError as WorkerError
 from ipu_optim.factory import OptimizerFunction as OptimizerFunction
+from ipu_optim.planning import plan as plan
 from ipu_optim.registry import available as available
 from ipu_optim.registry import get as get
 from ipu_optim.registry import register as register

@@ -60,7 +60,7 @@ def _memory(axes: Any, plan: Plan) -> None:
 
 def _schedule(axes: Any, plan: Plan) -> None:
     count = min(plan.count or _MOST_MICRO_BATCHES, _MOST_MICRO_BATCHES)
-    slots, rows = timeline.of(plan, count), [ipu.ipu for ipu in plan.ipus]
+    slots, rows = timeline.of(plan.stages, plan.schedule, plan.training, count), [ipu.ipu for ipu in plan.ipus]
     end = max(slot.start + slot.length for slot in slots) or 1
     for slot in slots:
         row, colour = rows.index(slot.ipu), _BACKWARD if slot.is_backward else _FORWARD

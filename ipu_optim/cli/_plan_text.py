@@ -93,8 +93,11 @@ def _bounds(out: Console, plan: Plan) -> None:
     elif plan.schedule == "Sequential":
         rows = [("utilisation", f"at most {plan.utilisation_bound:.0%}: one IPU works at a time")]
     else:
-        parts = f"a balance of {plan.balance:.0%} times a ramp of {plan.ramp:.0%}"
-        rows = [("utilisation", f"at most {plan.utilisation_bound:.0%}: {parts}")]
+        rows = [
+            ("utilisation", f"at most {plan.utilisation_bound:.0%}, from the FLOPs in each step of the schedule"),
+            ("balance", f"{plan.balance:.0%}, the most that any count can reach"),
+            ("ramp", f"{plan.ramp:.0%}, with equal stages and steps of equal length"),
+        ]
     for ipu in (ipu for ipu in plan.ipus if ipu.stash_bytes or ipu.stash_bytes_with_recomputation):
         sizes = f"{short(ipu.stash_bytes, 'B')} before fusion, or {short(ipu.stash_bytes_with_recomputation, 'B')}"
         too_much = ipu.on_chip_bytes + stash_of(plan, ipu) > plan.ipu_memory and not ipu.cannot_fit

@@ -10,7 +10,7 @@ import tensorflow as tf
 from ipu_optim.cpu._engine import markers, stages, system
 from ipu_optim.cpu._engine.watching import Traced
 from ipu_optim.device.pipelines import Pipeline
-from ipu_optim.planning import advice, splitting
+from ipu_optim.planning import advice, splitting, timeline
 from ipu_optim.planning.inventory import Inventory, Layer, Part, size_of
 from ipu_optim.planning.results import Costs, Ipu, Plan, Split, Stage
 
@@ -29,7 +29,7 @@ def plan_of(traced: Traced, layers: Sequence[Layer], ipu_memory: int) -> Plan:
     count = None if tf.is_tensor(traced.plan.count) else traced.plan.count
     most = max(ipu.flops for ipu in ipus)
     balance = sum(ipu.flops for ipu in ipus) / len(ipus) / most if most else 1.0
-    ramp = pipeline.ramp(count) if count else None
+    slots = timeline.of(staged, pipeline.schedule, pipeline.training, count) if count else None
     plan = Plan(
         stages=staged,
         ipus=ipus,
@@ -40,8 +40,8 @@ def plan_of(traced: Traced, layers: Sequence[Layer], ipu_memory: int) -> Plan:
         on_chip=sorted(on_chip),
         ipu_memory=ipu_memory,
         balance=balance,
-        ramp=ramp,
-        utilisation_bound=ramp and ramp * (1 if pipeline.schedule == "Sequential" else balance),
+        ramp=pipeline.ramp(count) if count else None,
+        utilisation_bound=timeline.utilisation(slots) if slots else None,
         advice=[],
         problems=[*_refusals(pipeline, count), *inventory.gaps],
     )

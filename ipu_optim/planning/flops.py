@@ -14,8 +14,14 @@ from ipu_optim.cpu._engine import functions
 from ipu_optim.planning import products
 
 _LONGEST_LOOP = 100_000
+
+
+def _same(*operands: Any) -> Any:
+    return operands[0]
+
+
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("Identity", "Cast", "Snapshot", "StopGradient"), lambda x: x),
+    **dict.fromkeys(("Identity", "Cast", "Snapshot", "StopGradient"), _same),
     **dict.fromkeys(("Add", "AddV2"), operator.add),
     **{"Sub": operator.sub, "Mul": operator.mul, "FloorDiv": operator.floordiv, "Maximum": max, "Minimum": min},
     **{"Less": operator.lt, "LessEqual": operator.le, "Greater": operator.gt, "GreaterEqual": operator.ge},

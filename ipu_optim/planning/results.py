@@ -90,7 +90,9 @@ class Plan:
     balance: float
     """The mean FLOPs of an IPU over the most."""
     ramp: float | None
+    """The share of a window's steps that an IPU would need if the pipeline were always full."""
     utilisation_bound: float | None
+    """The share of the time in which the IPUs work, if each step lasts as long as its busiest IPU's FLOPs."""
     advice: list[str]
     problems: list[str]
     """What an IPU would refuse, and where the counts are incomplete."""

@@ -1,6 +1,7 @@
 """Parameters, FLOPs and bytes, against arithmetic done by hand."""
 
 import functools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -40,10 +41,21 @@ def test_each_stage(mode):
 def test_schedules(schedule, depths, ramp):
     made = plan(three_layers(pipeline_schedule=Schedule[schedule]))
     assert (column(made, "stash_depth"), made.ramp) == (depths, ramp)
-    slots = timeline.of(made, 12)
-    assert len(slots) == 12 * 6
-    share = sum(slot.length for slot in slots) / 3 / max(slot.start + slot.length for slot in slots)
-    assert share <= made.balance if schedule != "Sequential" else share == pytest.approx(made.utilisation_bound)
+    assert made.utilisation_bound <= made.balance
+
+
+@pytest.mark.parametrize(
+    ("schedule", "training", "expected"),
+    [
+        ("Grouped", True, 12 / 14),
+        ("Interleaved", True, 12 / 14),
+        ("Grouped", False, 12 / 14),
+        ("Sequential", True, 1 / 3),
+    ],
+)
+def test_the_time_of_equal_stages(schedule, training, expected):
+    stages = [SimpleNamespace(ipu=ipu, forward_flops=5, backward_flops=5) for ipu in range(3)]
+    assert timeline.utilisation(timeline.of(stages, schedule, training, 12)) == pytest.approx(expected)
 
 
 def test_inference_and_stages_that_share_an_ipu():
