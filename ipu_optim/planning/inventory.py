@@ -9,7 +9,7 @@ from typing import Any, Iterable, NamedTuple, Sequence
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.cpu._engine import accumulation, dataflow, functions, markers, stages
+from ipu_optim.cpu._engine import accumulation, dataflow, markers, stages
 from ipu_optim.cpu._engine.watching import Traced
 from ipu_optim.device.memory import SMALLEST_OFFLOADED
 from ipu_optim.planning import flops, optimizer_state
@@ -99,7 +99,7 @@ class Inventory:
                 continue
             number = owner.get(op, 0 if op in leading else last)
             parts[number].forward_flops += self._flops[op]
-            if functions.is_random(op.node_def) or markers.CHECKPOINT in op.name:
+            if _is_random(op) or markers.CHECKPOINT in op.name:
                 parts[number].not_recomputed += sum(map(size_of, op.outputs))
             for handle in (x.op for x in op.inputs if x.op in self._weights):
                 first = first_user[handle] = min(first_user.get(handle, number), number)
@@ -128,7 +128,7 @@ class Inventory:
         found = {_original(x).op for x in inputs}
         for op in self._graph.get_operations():
             follows = op.type not in _SHAPE_ONLY and any(_original(x).op in found for x in op.inputs)
-            if follows or functions.is_random(op.node_def):
+            if _is_random(op) or (follows and markers.FROM_SEED not in op.name):
                 found.add(op)
         return found
 
@@ -144,6 +144,10 @@ class Inventory:
             return tf.TensorSpec(variable.shape, dtype) if dtype else None
 
         return {handle: Weight(v, accumulator(v), state[id(v.handle)]) for v, handle in read}
+
+
+def _is_random(op: tf.Operation) -> bool:
+    return op.type.startswith(("Random", "StatelessRandom", "TruncatedNormal")) and markers.FROM_SEED not in op.name
 
 
 def _original(tensor: tf.Tensor) -> tf.Tensor:

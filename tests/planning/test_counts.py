@@ -214,3 +214,21 @@ def test_no_pipeline_and_an_early_failure():
         plan(lambda: configure(1))
     with pytest.raises(ZeroDivisionError):
         plan(lambda: 1 / 0)
+
+
+@pytest.mark.parametrize(
+    ("layer", "extra"),
+    [
+        (lambda x: ipu.rand_ops.dropout(x), 0),
+        (lambda x: tf.nn.dropout(x, 0.5), 4 * 6),
+        (lambda x: ipu.pipelining_ops.recomputation_checkpoint(2 * x), 4 * 6),
+    ],
+    ids=["the IPU's dropout", "stock dropout", "checkpoint"],
+)
+def test_what_waits_even_with_recomputation(layer, extra):
+    def stages():
+        w = tf.Variable(tf.ones((2, 6)))
+        return [lambda x: layer(x @ w), tf.reduce_sum]
+
+    stage = plan(piped(stages, np.ones((1, 2), "f"), ipu_optim.sgd(1))).stages[0]
+    assert stage.stash_bytes_with_recomputation == 2 * (4 * 2 + extra)

@@ -16,6 +16,8 @@ ASSUMED_EQUAL, SAME_SEED = "assumed_equal", "ipu_optim.same_seed"
 OUTFEED, INDEX_NAME = "ipu_optim.outfeed", f"ipu_optim.{INDEX}"
 WEIGHT_UPDATE = "ipu_optim.weight_update"
 CHECKPOINT = "ipu_optim_recomputation_checkpoint"
+FROM_SEED = "ipu_optim_from_seed"
+"""Name scopes: of values that are always stashed, and of those that an IPU makes again from a seed."""
 
 _NAME = re.compile(r"(?:.*/)?ipu_optim\.([a-z_]*[a-z])(?:\.(\d+))?(?:_\d+)?")
 

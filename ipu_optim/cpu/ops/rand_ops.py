@@ -28,14 +28,12 @@ def dropout(
     if noise_shape and (len(noise_shape) != x.shape.rank or any(n not in (1, d) for n, d in zip(noise_shape, x.shape))):
         raise ValueError(f"noise_shape is {noise_shape}: give x's size or 1 for each axis of {x.shape}.")
     shape = list(noise_shape) if noise_shape else tf.shape(x)
-    if seed is None:
-        noise = _uniform(shape)
-    else:
-        seed = tf.convert_to_tensor(seed)
-        if seed.shape != [2]:
-            raise ValueError(f"seed has shape {seed.shape}: give two integers.")
-        noise = tf.random.stateless_uniform(shape, seed)
-    return tf.where(noise >= rate, x * (1 / (1 - rate)), tf.zeros([], x.dtype), name)
+    seed = None if seed is None else tf.convert_to_tensor(seed)
+    if seed is not None and seed.shape != [2]:
+        raise ValueError(f"seed has shape {seed.shape}: give two integers.")
+    with tf.name_scope(markers.FROM_SEED):
+        is_kept = (_uniform(shape) if seed is None else tf.random.stateless_uniform(shape, seed)) >= rate
+    return tf.where(is_kept, x * (1 / (1 - rate)), tf.zeros([], x.dtype), name)
 
 
 def _uniform(shape: Any) -> tf.Tensor:
