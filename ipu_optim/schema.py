@@ -212,6 +212,8 @@ def changed(options: Sequence[Option], values: Mapping[str, Any]) -> dict[str, A
 
 def plain(value: Any) -> Any:
     """Turn records into dicts and tuples into lists. Variables and functions stay as they are."""
+    if isinstance(value, (str, int, float)):  # First, since a list may have very many.
+        return value
     if isinstance(value, Settings):
         return value.to_config()
     if isinstance(value, Mapping):
@@ -221,12 +223,14 @@ def plain(value: Any) -> Any:
 
 def key_of(value: Any) -> Any:
     """Return a hashable stand-in that compares data by value, and variables and functions by identity."""
+    if isinstance(value, (str, int, float)):
+        return value
     value = plain(value)
     if isinstance(value, dict):
         return frozenset((key, key_of(item)) for key, item in value.items())
     if isinstance(value, list):
         return tuple(map(key_of, value))
-    by_value = value is None or isinstance(value, (str, int, float)) or inspect.ismethod(value)
+    by_value = value is None or inspect.ismethod(value)
     return value if by_value else ("object", id(value))
 
 

@@ -10,7 +10,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-_MOST_ITEMS = 50
+_MOST_ITEMS, _LONGEST_TEXT = 50, 1000
 
 
 def console() -> Console:
@@ -31,7 +31,8 @@ def shown(value: Any) -> str:
         return f"[{', '.join(map(shown, value))}]"
     if isinstance(value, dict):
         return f"{{{', '.join(f'{key}: {shown(item)}' for key, item in value.items())}}}"
-    return str(value)
+    text = str(value)
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:100]}... {len(text):,} characters in all"
 
 
 def heading(out: Console, title: str, remark: str = "", style: str = "bold") -> None:

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import difflib
+import itertools
 from typing import Any, Collection, Iterable, Mapping, NoReturn
 
 from ipu_optim import schema
 from ipu_optim.config.dialects import DIALECTS, native
 from ipu_optim.config.dialects._evidence import Fit, has_any, unread_settings
-from ipu_optim.config.document import Document, Place, normalize_key
+from ipu_optim.config.document import Document, Normalized, Place, normalize_key
 from ipu_optim.config.section import Request, Section, argument
 from ipu_optim.errors import ConfigError, listed
 
 _EXAMPLE = "{optimizer: adamw, learning_rate: 0.001, warmup_steps: 100, weight_decay: 0.01}"
 _FOREIGN = [name for name in DIALECTS if name != "native"]
 _MOST_BLOCKS = 40
+_MOST_EXAMINED = 1000
+"""How many blocks or keys are searched for advice, in a file that is refused or is read by one block."""
 
 
 def fitting(data: Mapping[Any, Any]) -> list[str]:
     """Return the other programs' dialects that fit `data` best."""
-    fits = {name: DIALECTS[name].recognises(data) for name in _FOREIGN}
+    normalized = Normalized(data)
+    fits = {name: DIALECTS[name].recognises(normalized) for name in _FOREIGN}
     best = max(fits.values())
     return [name for name, fit in fits.items() if fit == best != Fit.NO]
 
@@ -58,7 +62,7 @@ def check_native(options: Mapping[str, Any], known: Collection[str], optimizers:
         _pick_one(source, blocks)
     # Without the name of an optimizer or a rate, nothing says that this was meant to be a native config.
     allowed = int(native.recognises(options) and not isinstance(options.get("optimizer"), dict))
-    foreign = (key for key in unknown if not difflib.get_close_matches(key, known, 1, 0.8))
+    foreign = (key for key in unknown[:_MOST_EXAMINED] if not difflib.get_close_matches(key, known, 1, 0.8))
     if len([key for _, key in zip(range(allowed + 1), foreign)]) > allowed:
         name = options.get("optimizer")
         is_unknown = isinstance(name, str) and name.strip().lower() not in optimizers
@@ -88,7 +92,7 @@ def _check_blocks(document: Document, chosen: str | None) -> None:
     """Refuse a file of several configs, and offer those that can be read."""
     blocks = {
         key: block
-        for key, block in document.data.items()
+        for key, block in itertools.islice(document.data.items(), _MOST_EXAMINED)
         if isinstance(block, dict) and normalize_key(key) not in native.SECTIONS
     }
     dialects = {key: names[0] for key, names in zip(blocks, map(fitting, blocks.values())) if len(names) == 1}
@@ -116,6 +120,13 @@ def _problem(block: dict[Any, Any], dialect: str) -> str:
 
 def _of_a_fragment(data: Mapping[Any, Any], siblings: Iterable[Any]) -> list[str]:
     """A fragment has the dialect of the configs around it, unless it sets the update in words of its own."""
-    names = sorted({name for each in siblings if isinstance(each, dict) for name in fitting(each)})
+    names = sorted(
+        {
+            name
+            for each in itertools.islice(siblings, _MOST_EXAMINED)
+            if isinstance(each, dict)
+            for name in fitting(each)
+        }
+    )
     settings = {name: DIALECTS[name].SETTINGS for name in names}
     return [name for name, keys in settings.items() if has_any(data, *keys) and not unread_settings(data, keys)]

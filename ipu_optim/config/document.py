@@ -121,11 +121,19 @@ class Document(NamedTuple):
         return Document(_merged(base.data, self.data), self.source, {**base.places, **self.places})
 
 
+class Normalized(Dict[str, Any]):
+    """A mapping whose keys are normalized, so that finding one, or its absence, takes no search."""
+
+    def __init__(self, mapping: Mapping[Any, Any]) -> None:
+        super().__init__((normalize_key(key), value) for key, value in mapping.items())
+
+
 def find_key(mapping: Mapping[Any, Any], name: object) -> Any:
     """Return the mapping's own spelling of a key, or `name` if it has none."""
-    return (
-        name if name in mapping else next((key for key in mapping if normalize_key(key) == normalize_key(name)), name)
-    )
+    if name in mapping or isinstance(mapping, Normalized):
+        return name
+    wanted = normalize_key(name)
+    return next((key for key in mapping if normalize_key(key) == wanted), name)
 
 
 def lookup(data: Any, *path: str) -> Any:

@@ -83,11 +83,13 @@ class Group(schema.Settings):
 def parse(algorithm: Algorithm, own: Mapping[str, Any], common: Mapping[str, Any]) -> tuple[Group, ...]:
     """Build the groups of a factory, whose options were checked one by one."""
     groups: list[Group] = []
+    names = set()
     for number, given in enumerate(common.get("groups", ())):
         group = _group(f"groups.{number}", given, algorithm, own, common)
-        if group.name and group.name in (earlier.name for earlier in groups):
+        if group.name and group.name in names:
             schema.refuse(f"{group.key}.name", group.name, "an earlier group has this name. Choose another.")
         groups.append(group)
+        names.add(group.name)
     return tuple(groups)
 
 

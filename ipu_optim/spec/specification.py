@@ -31,6 +31,7 @@ class Spec:
         own = {option.name: values.pop(option.name) for option in algorithm.own_options}
         options = Options.resolve({**values, "groups": ()})
         resolved = MappingProxyType(changing.resolved(own, options.length))
+        values["learning_rate"] = options.learning_rate  # Or each group would parse the schedule again.
         return cls(algorithm, resolved, replace(options, groups=groups.parse(algorithm, own, values)), frozenset(given))
 
     @classmethod

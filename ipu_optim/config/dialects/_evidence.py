@@ -7,7 +7,7 @@ import enum
 import re
 from typing import Any, Collection, Mapping
 
-from ipu_optim.config.document import is_comment, normalize_key
+from ipu_optim.config.document import find_key, is_comment, normalize_key
 
 _OF_THE_UPDATE = re.compile(
     r"optimi[sz]er|learning_?rate|warm_?up|decay|momentum|schedule|accum|clip|loss_?scal"
@@ -25,7 +25,7 @@ class Fit(enum.IntEnum):
 
 
 def has_any(data: Any, *keys: str) -> bool:
-    return isinstance(data, Mapping) and any(normalize_key(key) in keys for key in data)
+    return isinstance(data, Mapping) and any(find_key(data, key) in data for key in keys)
 
 
 def is_flat_app(data: Mapping[Any, Any], *signs: str) -> bool:

@@ -49,7 +49,7 @@ _NEWBOB: dict[str, tuple[str, Any, tuple[str, ...]]] = {
     "learning_rates": ("preset_rates", Tuple[NonNegative, ...], (*_ADAPTIVE, "constant")),
 }
 SETTINGS: Declaration = {
-    "backend": (str, None),
+    "backend": (str, "tensorflow"),
     **dict.fromkeys(("torch_amp", "grad_scaler", "num_allowed_consec_invalid_gradient_steps"), (Any, None)),
     "learning_rate": (NonNegative, 1.0),
     "learning_rate_control": (str, "constant"),
@@ -77,6 +77,7 @@ _CLASSES: dict[str, tuple[str, Declaration]] = {
     "sgd": ("sgd", {}),
     "gradientdescent": ("sgd", {}),
 }
+_BACKENDS = ("tensorflow", "tensorflow_net_dict", "torch", "jax", "theano")
 _OWN_KEYS = ("learning_rate_control", "accum_grad_multiple_step")
 _MODEL_AND_DATA = (
     *("extern_data", "num_outputs", "max_seqs", "batching", "chunking", "use_tensorflow", "log_verbosity"),
@@ -95,14 +96,12 @@ def recognises(data: Mapping[Any, Any]) -> Fit:
     is_older = flat and block is None and has_any(data, *_FLAGS, *_CLIPPING, *_OWN_KEYS, "learning_rates")
     if not (has_class or is_older or has_any(data, "optimizer_epsilon") or layers == {} or callable(layers)):
         return Fit.NO
-    if has_any(data, *_OWN_KEYS, *_MODEL_AND_DATA) or (has_class and _is_torch(lookup(data, "backend"))):
+    if has_any(data, *_OWN_KEYS, *_MODEL_AND_DATA) or (
+        has_class and normalize_key(lookup(data, "backend")) in _BACKENDS
+    ):
         return Fit.SURE
     others = ("network", "batch_size", "task", "train", "dev", "model", "device", "log")
     return by_common_keys(data, SETTINGS, others, names_optimizer=block is not None or has_any(data, *_FLAGS))
-
-
-def _is_torch(backend: Any) -> bool:
-    return normalize_key(backend) == "torch"
 
 
 def translate(config: Section, request: Request) -> dict[str, Any]:
@@ -146,7 +145,10 @@ def _algorithm(config: Section, request: Request) -> tuple[dict[str, Any], Trace
     """Return the optimizer with its options, and the factor on its rate."""
     has_block = isinstance(config.raw("optimizer"), dict)
     block = config.section("optimizer") if has_block else config.blank()
-    on_torch = _is_torch(config["backend"])
+    backend = config.choice("backend", _BACKENDS) if "backend" in config else "tensorflow"
+    if backend in ("jax", "theano"):
+        config.warn("backend", "is not honoured: the optimizer has the formula and the defaults of TensorFlow's.")
+    on_torch = backend == "torch"
     is_named = has_block or "optimizer" in config
     classes = pytorch.CLASSES if on_torch else _CLASSES
     name = _class(config, block, request, classes) if is_named else _flagged(config, request, classes)
