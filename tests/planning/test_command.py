@@ -34,7 +34,10 @@ def command(tmp_path, monkeypatch):
 
 
 def test_json_is_all_that_is_on_standard_output(tmp_path):
-    (tmp_path / "program.py").write_text(PROGRAM.replace("offload", "mode='graph', offload"))
+    program = "import tensorflow as tf; tf.enable_resource_variables()" + PROGRAM.replace(
+        "offload", "mode='graph', offload"
+    )
+    (tmp_path / "program.py").write_text(program)
     done = python("-m", "ipu_optim", "plan", "--tf1", "--json", tmp_path / "program.py", "--json", "x")
     assert "noise ['--json', 'x']" in done.stderr
     expected = {"ipu": 1, "parameters": 2048, "forward_flops": 16384, "stash_depth": 2}
