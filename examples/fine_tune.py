@@ -60,7 +60,7 @@ def task(model: str = minilm.DEFAULT, length: int = 24, batch_size: int = 4, hel
     kernel = tf.Variable(tf.zeros([encoder.width, len(MODULES)]), name="head.weight")
     bias = tf.Variable(tf.zeros([len(MODULES)]), name="head.bias")
     # Half of MiniLM's parameters are in the embeddings, so those get a stage to themselves.
-    lower, middle, upper = np.array_split(range(encoder.depth), 3)
+    lower, middle, upper = (part.tolist() for part in np.array_split(range(encoder.depth), 3))
 
     def classify(x: tf.Tensor, mask: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         logits = encoder.pool(encoder.layers(upper, x, mask), mask) @ kernel + bias
