@@ -33,6 +33,6 @@ def test_a_key_that_looks_like_a_message_keeps_its_line(tmp_path):
 
 
 def test_an_error_about_a_function_can_be_pickled():
-    error = caught(lambda: sgd(1, clip_norm=lambda: 1))
+    error = caught(lambda: sgd(1, reduction=lambda: 1))
     copy = pickle.loads(pickle.dumps(error))
-    assert (str(copy), copy.key) == (str(error), "clip_norm")
+    assert (str(copy), copy.key) == (str(error), "reduction")
