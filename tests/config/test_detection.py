@@ -24,6 +24,7 @@ FOREIGN = {
     "type and args": {"optimizer": {"type": "Adam", "args": {"lr": 3e-5}}, "arch": {"type": "Frozen"}},
     "type and settings": {"optimizer": {"type": "SGD", "lr": 0.02}, "total_epochs": 12},
     "MMDetection": {"optimizer": {"type": "SGD"}, "optimizer_config": {"grad_clip": None}, "lr_config": {"step": 8}},
+    "PopXL": {"steps": 100, "optimizer": {"optimizer": "adamw", "learning_rate": {"maximum": 5e-4}}},
     "class and kwargs": {"optimizer": {"class": "Adam", "kwargs": {"lr": 0.1}}, "epochs": 3},
     "network": {"network": {"depth": 3}, "learning_rate": 0.1, "optimizer": "adam", "epochs": 3},
     "gradient_clip": {"learning_rate": 0.1, "gradient_clip": 1, "hidden_size": 8},

@@ -33,7 +33,8 @@ def recognises(data: Mapping[Any, Any]) -> Fit:
         return Fit.LIKELY if is_fragment and not any(map(concerns_the_update, map(normalize_key, data))) else Fit.NO
     if not isinstance(optimizer, (dict, type(None))) or (optimizer is None and has_any(rate, "schedule")):
         return Fit.NO
-    if has_any(optimizer, "optimizer") or _has_block(optimizer, OPTIMIZERS) or _has_block(rate, SCHEDULES):
+    is_nested = isinstance(lookup(optimizer, "optimizer"), dict)
+    if is_nested or _has_block(optimizer, OPTIMIZERS) or _has_block(rate, SCHEDULES):
         return Fit.SURE
     # Many programs name their optimizer by a `type`, and have its settings beside that, or under `params`.
     typed = [part for part in (optimizer, rate) if isinstance(part, dict)]
