@@ -30,8 +30,9 @@ lint: $(VENV)/extra-lint
 bench: $(VENV)/extra-plot
 	$(BIN)/python -m benchmarks $(ARGS)
 
-stubs: $(VENV)/extra-lint
+stubs: $(VENV)/extra-test
 	$(BIN)/python -m tests.test_stubs
+	$(BIN)/python -m tests.test_api_page
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -23,6 +23,12 @@ class OptimizerFunction(StateOwner):
 
     Two functions are equal if their options are, but each has a state of its own, one set per graph.
     `tf.train.Checkpoint(optimizer=function)` and `tf.compat.v1.train.Saver` both save that state.
+
+    Example:
+        function = ipu_optim.sgd(0.5, loss_scale=512, clip_norm=1.0)
+        x = tf.Variable(1.0)
+        function.optimizer().minimize(lambda: 4 * x)
+        assert x.numpy() == 0.5 and function.metrics["gradient_norm"].numpy() == 4
     """
 
     def __init__(self, spec: Spec) -> None:

@@ -24,9 +24,12 @@ def register(name: str) -> Callable[[Builder], Factory]:
     against their annotations. It returns a `tf.compat.v1.train.Optimizer` or an `UpdateRule`. If it has a
     `weight_decay` parameter, it is given that common option and decays the weights itself.
 
+    Example:
         @ipu_optim.register("ftrl")
         def ftrl(learning_rate, l1: float = 0.0):
             return tf.compat.v1.train.FtrlOptimizer(learning_rate, l1_regularization_strength=l1)
+
+        assert ftrl(0.1, l1=0.01, loss_scale=512).to_config()["optimizer"] == "ftrl"
     """
     if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name):
         raise TypeError(f'register takes a name of letters, digits and "_.-", as in @register("ftrl"); got {name!r}.')
@@ -34,7 +37,11 @@ def register(name: str) -> Callable[[Builder], Factory]:
 
 
 def get(name: str) -> Factory:
-    """Return the factory of this name, in any letter case."""
+    """Return the factory of this name, in any letter case.
+
+    Example:
+        assert ipu_optim.get("Adam") is ipu_optim.adam
+    """
     return _factory_of(catalog.find(name))
 
 

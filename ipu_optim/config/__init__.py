@@ -28,9 +28,6 @@ def from_config(
 ) -> OptimizerFunction:
     """Build an optimizer function from a YAML, JSON or TOML file, or from a mapping.
 
-        from_config("train.yaml", clip_norm=1.0)
-        from_config("configs.yml", key="resnet50_bn_16ipus", num_examples=1281167)
-
     A setting that affects the update and is not honoured in full gives a `ConfigWarning`.
 
     Args:
@@ -45,6 +42,10 @@ def from_config(
 
     Raises:
         ConfigError: With the file, the line, the key, the value and the fix.
+
+    Example:
+        config = {"optimizer": "adam", "learning_rate": 0.001}
+        assert ipu_optim.from_config(config, clip_norm=1.0) == ipu_optim.adam(0.001, clip_norm=1.0)
     """
     from ipu_optim.config.loading import load
 

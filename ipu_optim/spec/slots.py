@@ -17,13 +17,15 @@ Shape = Tuple[int, ...]
 class Slot:
     """One piece of an `UpdateRule`'s state, which each weight has a variable for. Its name is its key in `slots`.
 
-        slots={"m": 0.0, "rows": Slot(shape=lambda shape: shape[:-1] if len(shape) > 1 else None)}
-
     Attributes:
         initial: The first value of each element.
         shape: From a weight's shape, a tuple, to the slot's. By default they are the same. A weight for which it
             returns None has no such variable, and the rule's `update` takes and returns None in its place.
         dtype: How it is stored, whatever a `state_dtype` for all slots says. One that names this slot still wins.
+
+    Example:
+        rows = ipu_optim.Slot(shape=lambda shape: shape[:-1] if len(shape) > 1 else None)
+        assert rows.shape_for((3, 4)) == (3,) and rows.shape_for((4,)) is None
     """
 
     initial: float = 0.0

@@ -42,6 +42,19 @@ class UpdateRule(_compat.DenseOptimizer):
             the current values to the next one. A weight that joins a running optimizer gets a fresh set.
         kernel: Optionally, a fused op for `update`, used where everything is float32. It takes the
             gradient, the scalars, and the handles of the weight and of its slots.
+
+    Example:
+        @ipu_optim.register("signum")
+        def signum(learning_rate):
+            def update(weight, m):
+                m = 0.9 * m + 0.1 * weight.gradient
+                return weight.value - learning_rate * tf.sign(m), m
+
+            return ipu_optim.UpdateRule("Signum", update, slots={"m": 0.0})
+
+        x = tf.Variable(1.0)
+        signum(0.25).optimizer().minimize(lambda: 3 * x)
+        assert x.numpy() == 0.75
     """
 
     _dtypes: Mapping[str, tf.DType]

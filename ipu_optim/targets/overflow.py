@@ -15,6 +15,11 @@ def expose_overflow(config: Any) -> None:
 
     By default an IPU saturates at 65504, which looks finite. This turns `nanoo` on, and turns off `oflo` and
     `inv`: either would stop the run at the first overflow.
+
+    Example:
+        config = ipu_optim.ipu.config.IPUConfig()
+        ipu_optim.expose_overflow(config)
+        assert config.floating_point_behaviour.nanoo
     """
     behaviour = config.floating_point_behaviour
     if behaviour.set_all:  # It would override the other two, so spell out the rest of what it does.

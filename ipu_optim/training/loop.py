@@ -72,6 +72,11 @@ def train(
         ConfigError: For a bad option.
         TrainingError: If the folder is in use, a checkpoint does not fit, or the loss is not finite.
         Interrupted: After Ctrl-C or SIGTERM, once the run is saved. It is a `KeyboardInterrupt`.
+
+    Example:
+        config = {"optimizer": "adam", "learning_rate": 0.003, "task": {"name": "text", "width": 16}}
+        result = ipu_optim.training.train(config, run_dir="runs/first", steps=2, quiet=True)
+        assert result.step == 2
     """
     if not tf.executing_eagerly():
         raise TrainingError("train() builds its own programs. Call it in eager mode, outside any graph or function.")

@@ -80,10 +80,6 @@ def parse(key: str, given: Mapping[str, Any]) -> Rule:
 class Newbob(tf.Module):
     """Keeps a learning rate in a variable, so that changing it compiles nothing again.
 
-        newbob = Newbob(0.01, mode="relative", decay=0.7)
-        optimizer_function = ipu_optim.nadam(newbob.learning_rate)
-        newbob.update(validation_loss)  # After each epoch.
-
     The rates equal RETURNN's. The history is in a variable too, so `tf.train.Checkpoint(newbob=newbob)` and
     `tf.compat.v1.train.Saver` both save it. In graph mode, the methods need a session, or a default one.
 
@@ -92,6 +88,12 @@ class Newbob(tf.Module):
         **options: `mode` (relative, absolute, multi_epoch or constant), `threshold`, `decay`, `growth`, `minimum`,
             `min_epochs`, `preset_rates`, `divide_by_old`, `relative_to_rate`, `window`, `update_interval`
             and `grow_threshold`.
+
+    Example:
+        newbob = ipu_optim.training.Newbob(0.01, mode="relative", decay=0.5)
+        optimizer_function = ipu_optim.nadam(newbob.learning_rate)
+        rates = [newbob.update(validation_loss) for validation_loss in (2.0, 1.0, 1.0)]  # After each epoch.
+        assert rates == [0.01, 0.01, 0.005]
     """
 
     def __init__(self, learning_rate: float, **options: Any) -> None:

@@ -70,6 +70,6 @@ def test_a_device_has_one_ipu_unless_told():
 
 
 def test_the_manual_lists_every_setting():
-    named = set(re.findall(r"`([\w.]+)`", (ROOT / "docs" / "testing.md").read_text(encoding="utf-8")))
+    named = set(re.findall(r"`([\w.]+)`", (ROOT / "docs" / "fallback.md").read_text(encoding="utf-8")))
     missing = [key for key in config.IPUConfig().to_dict() if not {key, key.partition(".")[2]} & named]
     assert not missing
