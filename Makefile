@@ -11,8 +11,9 @@ export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 .PHONY: demo test test-short lint bench stubs
 
+# With no GPU, TensorFlow logs its search for one as an error.
 demo: $(VENV)/extra-examples
-	$(BIN)/python examples/digits.py $(ARGS)
+	TF_CPP_MIN_LOG_LEVEL=3 TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python examples/digits.py $(ARGS)
 
 test: $(VENV)/extra-test
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 $(ARGS)

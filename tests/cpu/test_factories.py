@@ -26,7 +26,9 @@ SCHEDULED = {
     "clip_norm": 1.0,
     "clip_tensor_norm": 0.9,
     "clip_value": 0.8,
+    "skip_norm": 100,
     "weight_decay": 0.01,
+    "l2_regularization": 0.01,
     "exclude_from_weight_decay": ["w1"],
     "master_weights": True,
     "state_dtype": "float16",
@@ -39,12 +41,17 @@ SUPPLIED = {
     "loss_scale": 8,
     "gradient_dtype": "float16",
     "skip_nonfinite": True,
+    "weight_decay": 0.01,
+    "decoupled_decay": True,
 }
 STEPPED = {
     "outputs": ("loss", None, None, "global_step"),
     "learning_rate": lambda step: 0.1 / tf.cast(step, tf.float32),
     "warmup": {"steps": 2},
     "reduction": "sum",
+    "weight_decay": 0.01,
+    "decay_with_rate": False,
+    "groups": [{"name": "late", "match": "w0", "start_step": 9}, {"match": "w1", "learning_rate_scale": 0.5}],
 }
 
 

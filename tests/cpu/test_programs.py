@@ -117,7 +117,7 @@ def test_run_suggests_tf1(tmp_path):
     ],
 )
 def test_which_failures_suggest_tf1(source, expected, tmp_path):
-    from ipu_optim.cli.run import _looks_like_tensorflow_1
+    from ipu_optim.cli._script import _looks_like_tensorflow_1
 
     (tmp_path / "a.py").write_text(source)
     with pytest.raises((AttributeError, ZeroDivisionError)) as caught:

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from click.testing import CliRunner
 
 from benchmarks import __main__, by_hand, emitted, timing, workloads
@@ -27,6 +28,11 @@ def test_on_the_fallback(tmp_path):
     assert all(len(row["samples_ms"]) == 2 for table in results["tables"] for row in table["rows"])
     assert "Backend cpu" in (tmp_path / "results.md").read_text()
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_keras_fit(tmp_path):
+    (table,) = run(tmp_path, "keras_fit")["tables"]
+    assert len(table["rows"]) == (6 if hasattr(tf.keras, "ops") else 4)
 
 
 def test_on_the_stand_in(sdk, tmp_path, monkeypatch):
