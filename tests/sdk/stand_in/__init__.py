@@ -28,19 +28,22 @@ def searched_in(folder, modules=None):
     ipu_optim.available()  # Whatever is imported now keeps the fallback.
     others = _take_modules()
     sys.modules.update(modules or {})
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tensorflow_python, "__path__", [*tensorflow_python.__path__, str(folder)])
-        patch.setattr(tensorflow_python, "ipu", (modules or {}).get(NAME), raising=False)
-        patch.setattr(overflow, "_exposed", weakref.WeakValueDictionary())
-        for variable in "IPU_OPTIM_BACKEND", "TF_POPLAR_FLAGS":
-            patch.delenv(variable, raising=False)
-        choice.cache_clear()
-        try:
-            yield patch
-        finally:
-            _take_modules()
-            sys.modules.update(others)
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(tensorflow_python, "__path__", [*tensorflow_python.__path__, str(folder)])
+            patch.setattr(tensorflow_python, "ipu", (modules or {}).get(NAME), raising=False)
+            patch.setattr(overflow, "_exposed", weakref.WeakValueDictionary())
+            for variable in "IPU_OPTIM_BACKEND", "TF_POPLAR_FLAGS":
+                patch.delenv(variable, raising=False)
+            for name in "libpvti", "popdist":  # An earlier install() has put the fallback's there.
+                patch.delitem(sys.modules, name, raising=False)
             choice.cache_clear()
+            yield patch
+    finally:
+        _take_modules()
+        choice.cache_clear()
+        choice()  # Before the fallback is back under the SDK's name, where it would pass for the SDK.
+        sys.modules.update(others)
 
 
 @contextlib.contextmanager
