@@ -150,10 +150,12 @@ def test_a_program_that_is_dropped_is_freed(mode):
         return [weakref.ref(weight), *graphs]
 
     def collect():
-        for _ in range(4):  # Each pass lets go of functions that hold others.
+        for _ in range(6):  # Each pass lets go of functions that hold others.
             gc.collect()
         return {name for name in context.context().list_function_names() if "ipu_" in name}
 
+    configure(2)  # Any graph that another test left alive is bound again now, and not in build().
+    ipu.config.reset_ipu_configuration()
     before = collect()
     references = build()
     assert collect() <= before
