@@ -178,7 +178,7 @@ def test_too_few_outputs(mode):
 
 
 def test_outputs_in_the_wrong_order(mode):
-    with pytest.raises(ValueError, match="position that outputs gives"):
+    with pytest.raises(ValueError, match=r"position 1 depends on no variable.*outputs=\('loss',\)"):
         train(sgd(outputs=("learning_rate", "loss")), [[1]], mode, returns=lambda loss: (loss, tf.constant(0.1)))
 
 
