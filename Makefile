@@ -4,23 +4,29 @@ PYTHON ?= python3
 VENV ?= .venv
 TENSORFLOW ?=
 BIN := $(VENV)/bin
-SHORT := tests/keras_optimizer tests/pipelined_keras tests/test_keras_layers.py tests/released tests/test_state.py tests/test_step.py \
-	tests/cpu/test_pipeline.py tests/training/test_checkpoints.py -k 'not kills_at_random'
+PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8
+KERAS := tests/keras_optimizer tests/test_keras_layers.py tests/released
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test test-short lint bench stubs
+.PHONY: demo test test-slow test-short test-keras lint bench stubs
 
 # With no GPU, TensorFlow logs its search for one as an error.
 demo: $(VENV)/extra-examples
 	TF_CPP_MIN_LOG_LEVEL=3 TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python examples/digits.py $(ARGS)
 
 test: $(VENV)/extra-test
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
 
-# What depends most on the version of TensorFlow or Keras, for the versions in between the two main ones.
+test-slow: $(VENV)/extra-test
+	$(PYTEST) -m slow $(ARGS)
+
+# What depends most on the version of TensorFlow, and of Keras, for the versions in between the two main ones.
 test-short: $(VENV)/extra-test
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 $(SHORT) $(ARGS)
+	$(PYTEST) -m 'not slow' $(KERAS) tests/test_step.py tests/cpu/test_pipeline.py tests/training/test_checkpoints.py $(ARGS)
+
+test-keras: $(VENV)/extra-test
+	$(PYTEST) -m 'not slow' $(KERAS) tests/pipelined_keras $(ARGS)
 
 lint: $(VENV)/extra-lint
 	$(BIN)/ruff check .

@@ -64,6 +64,7 @@ def test_the_config_unfreezes_from_the_top_at_falling_rates(folder, tmp_path):
     shutil.rmtree(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_script_with_a_folder(folder):
     rows = table("--model", folder, "--runs", "head", "adafactor", "--steps", 5, "--set", "task.held_out=128")
     assert rows["head"][1] == 0.05 and 0.4 < rows["adafactor"][1] < 0.5

@@ -3,9 +3,12 @@
 import os
 import re
 
+import pytest
+
 from tests.shared import FULL, ROOT, python
 
 
+@pytest.mark.slow
 def test_float16_learns_as_float32_does():
     arguments = ["--updates", 600 if FULL else 20, "--precision", "float32", "float16", "pure-float16"]
     environment = {**os.environ, "IPU_OPTIM_ARITHMETIC": "ipu"}

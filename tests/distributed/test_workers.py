@@ -70,6 +70,7 @@ def test_mirrored_strategies(processes, tmp_path):
 @pytest.mark.parametrize(
     ("signal", "victim", "mode"), [("SIGKILL", 0, "function"), ("SIGSTOP", 1, "function"), ("SIGSTOP", 0, "graph")]
 )
+@pytest.mark.slow
 def test_a_lost_worker_ends_the_other(signal, victim, mode, tmp_path):
     with cluster.started(tmp_path, f"losing {signal} {victim} {mode}", {"worker": 2}) as processes:
         survivor = processes["worker"][1 - victim]
@@ -80,6 +81,7 @@ def test_a_lost_worker_ends_the_other(signal, victim, mode, tmp_path):
 
 @needs_horovod
 @pytest.mark.parametrize("signal", ["SIGKILL", "SIGSTOP"])
+@pytest.mark.slow
 def test_a_lost_horovod_worker_ends_the_run(signal, tmp_path):
     done = cluster.horovodrun(tmp_path, f"losing {signal} 1 function")
     assert done.returncode == 1
@@ -96,6 +98,7 @@ def test_synchronous_parameter_servers(tmp_path):
         assert (result["global_step"], result["devices"]) == (problem.UPDATES, ["/job:ps/task:0"])
 
 
+@pytest.mark.slow
 def test_a_worker_that_never_starts(tmp_path):
     command = [sys.executable, "-c", "import ipu_optim, sys, json, os\n" + _ONLY_THE_SECOND]
     with cluster.started(tmp_path, "", {"worker": 2}, command) as processes:

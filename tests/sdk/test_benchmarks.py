@@ -35,6 +35,7 @@ def test_keras_fit(tmp_path):
     assert len(table["rows"]) == (6 if hasattr(tf.keras, "ops") else 4)
 
 
+@pytest.mark.slow
 def test_on_the_stand_in(sdk, tmp_path, monkeypatch):
     monkeypatch.setattr(sdk.config, "attachable_ipus", 2)
     results = run(tmp_path, "update", "factory", "sweep", "--no-peers")
@@ -51,6 +52,7 @@ def test_with_no_feature_on_a_factory_adds_no_op_and_no_state_to_a_hand_written_
     assert emitted.costs(lambda _: adam(learning_rate=1, loss_scale=2), [(3, 2)])["micro_batch_ops"] > 0
 
 
+@pytest.mark.slow
 def test_the_sections_that_use_new_processes(monkeypatch):
     monkeypatch.setattr(growth, "in_new_process", lambda function, **arguments: function(**arguments))
     base, more_micro_batches = next(growth.run(SMOKE)).rows
@@ -58,6 +60,7 @@ def test_the_sections_that_use_new_processes(monkeypatch):
     assert next(startup.run(SMOKE)).rows[0]["median_ms"] > 0
 
 
+@pytest.mark.slow
 def test_the_cost_table_is_the_same_on_the_sdk():
     rows = next(cost.run(SMOKE)).rows
     with stand_in.in_use():

@@ -50,6 +50,7 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, shuffle):
     assert stored(tmp_path / "whole")["newbob/learning_rate"] < 0.01
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments_change_nothing(tmp_path):
     kills = 20 if FULL else 4
     report = python("-m", "tests.training.kills", tmp_path, kills, cwd=ROOT).stdout

@@ -58,6 +58,7 @@ def outcomes(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_workers_join_or_say_why_not(outcomes, name):
     (count, told), (*_, expected, warning) = outcomes[name], CASES[name]
     assert (count, bool(told)) == (expected, bool(warning))

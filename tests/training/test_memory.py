@@ -54,6 +54,7 @@ def many_trials(folder):
     "work",
     ["long_run", pytest.param("many_trials", marks=full)],
 )
+@pytest.mark.slow
 def test_memory_stays_flat(tmp_path, work):
     sizes = json.loads(python("-m", "tests.training.test_memory", work, tmp_path, cwd=ROOT).stdout)
     print(work, "MB:", [round(size, 1) for size in sizes[len(sizes) // 10 - 1 :: len(sizes) // 10]])

@@ -95,6 +95,7 @@ def test_export_best_of_a_released_run(tmp_path):
     assert np.float32(rows).tolist() == stored(tmp_path)["slots/second/average"].ravel().tolist()
 
 
+@pytest.mark.slow
 def test_workers_score_the_statistics_that_are_saved(tmp_path, network):
     trainer = {"train_steps": 8, "validation_interval": 2, "newbob": {"threshold": -0.1}}
     source = tasks.config({"name": f"{__name__}:normalized"}, trainer)

@@ -68,6 +68,7 @@ def test_a_study_whose_task_has_one(tmp_path):
     assert_has_none(output + refusal + everything_in(tmp_path / "study"))
 
 
+@pytest.mark.slow
 def test_a_run_whose_task_has_one(tmp_path, capsys):
     for steps in 2, 4:
         training.train(config(), run_dir=tmp_path / "run", steps=steps)

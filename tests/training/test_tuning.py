@@ -64,6 +64,7 @@ def test_text_that_looks_like_a_number_stays_text_in_the_best_config(tmp_path, q
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_stopped_study_goes_on_inside_its_trial(tmp_path, number):
     """The task holds its trial up for as long as a file exists."""
     (tmp_path / "hold").touch()

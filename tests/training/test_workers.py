@@ -82,6 +82,7 @@ def assert_equals_one_process(folder, count, steps):
     ("fault", "victim"),
     [(signal.SIGSTOP, 1), *(pytest.param(*case, marks=full) for case in [(signal.SIGKILL, 1), (signal.SIGKILL, 0)])],
 )
+@pytest.mark.slow
 def test_a_lost_worker_ends_the_run_and_a_restart_equals_one_process(tmp_path, network, fault, victim):
     # The timeout also covers the start, where a loaded machine can set workers far apart.
     with started(in_workers(network, tmp_path, 2, "--steps", 10**8, "--timeout", 20)) as process:
@@ -113,6 +114,7 @@ def test_four_workers_equal_one_process(tmp_path, network):
 
 
 @horovod
+@pytest.mark.slow
 def test_workers_under_horovod_equal_one_process(tmp_path, network):
     launch = [sys.executable, "-m", "horovod.runner.launch", "--gloo", "-np", 2, "-H", "127.0.0.1:2"]
     code, _, errors = finish([*network, *launch, *in_workers([], tmp_path, 1, "--steps", 40)])
@@ -120,6 +122,7 @@ def test_workers_under_horovod_equal_one_process(tmp_path, network):
     assert_equals_one_process(tmp_path, 2, 40)
 
 
+@pytest.mark.slow
 def test_a_nonfinite_loss_in_one_worker_stops_both(tmp_path, network):
     config = tasks.config({"shuffle": "no", "nan_at": 43}, {"checkpoint_interval": 1})  # Micro-batch 21: worker 1's.
     code, _, errors = finish(in_workers(network, tmp_path, 2, config=config))
