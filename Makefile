@@ -4,8 +4,8 @@ PYTHON ?= python3
 VENV ?= .venv
 TENSORFLOW ?=
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8
-KERAS := tests/keras_optimizer tests/test_keras_layers.py tests/released
+PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
+KERAS := tests/keras_optimizer tests/test_keras_layers.py
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
@@ -23,7 +23,7 @@ test-slow: $(VENV)/extra-test
 
 # What depends most on the version of TensorFlow, and of Keras, for the versions in between the two main ones.
 test-short: $(VENV)/extra-test
-	$(PYTEST) -m 'not slow' $(KERAS) tests/test_step.py tests/cpu/test_pipeline.py tests/training/test_checkpoints.py $(ARGS)
+	$(PYTEST) -m 'not slow' $(KERAS) tests/released tests/test_step.py tests/cpu/test_pipeline.py tests/training/test_checkpoints.py $(ARGS)
 
 test-keras: $(VENV)/extra-test
 	$(PYTEST) -m 'not slow' $(KERAS) tests/pipelined_keras $(ARGS)

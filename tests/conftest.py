@@ -7,7 +7,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 import hypothesis
 import pytest
 
-from tests.shared import FULL, private_network
+from tests.shared import private_network
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
@@ -15,27 +15,25 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 gc.set_threshold(100_000)  # Tracing makes millions of objects, and each full collection walks all of TensorFlow.
 
+NEVER_HALVED = ("keras_optimizer", "pipelined_keras", "released")
+"""What differs most between the environments."""
+
 
 def pytest_collection_modifyitems(config, items):
-    """Let the cases of a test take turns at the two modes. sdk-like takes the turns that current does not.
-
-    So each test meets both modes in each environment, and each of its cases meets both in CI.
-    """
-    import tensorflow as tf
-
-    if FULL or config.option.keyword or any("::" in argument for argument in config.args):
+    """With `IPU_OPTIM_TEST_HALF` at 0 or 1, deal out the cases of each large test, and keep one of the two hands."""
+    half = os.environ.get("IPU_OPTIM_TEST_HALF")
+    if not half:
         return
-    modes = ("function", "graph") if tf.__version__.startswith("2.6.") else ("graph", "function")
-    tests = collections.defaultdict(lambda: collections.defaultdict(dict))
+    tests = collections.defaultdict(list)
     for item in items:
-        mode = item.callspec.params.get("mode") if hasattr(item, "callspec") else None
-        if isinstance(mode, str) and mode in modes:
-            case = item.callspec.id.replace(mode, "", 1)
-            tests[item.path, item.originalname][case][mode] = item
-    pairs = [[case for case in cases.values() if len(case) == 2] for cases in tests.values()]
-    left_out = {case[modes[turn % 2]] for cases in pairs if len(cases) > 1 for turn, case in enumerate(cases)}
-    config.hook.pytest_deselected(items=list(left_out))
-    items[:] = [item for item in items if item not in left_out]
+        may_skip = item.get_closest_marker("skipif")  # The other environment might not run its hand.
+        if not may_skip and item.path.parent.name not in NEVER_HALVED:
+            tests[item.path, item.originalname].append(item)
+    large = [cases for cases in tests.values() if len(cases) > 4]
+    # By the parity of the bits: plain turns would give one hand all of graph mode.
+    others = {case for cases in large for i, case in enumerate(cases) if bin(i).count("1") % 2 != int(half)}
+    config.hook.pytest_deselected(items=list(others))
+    items[:] = [item for item in items if item not in others]
 
 
 @pytest.fixture(autouse=True)

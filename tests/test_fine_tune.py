@@ -45,6 +45,7 @@ def test_the_encoder_gives_what_transformers_does(minilm, folder):
     assert_allclose(pooled[0, :6], [0.096763, 0.136955, -0.378445, 0.353702, -0.399146, 0.102540], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_config_unfreezes_from_the_top_at_falling_rates(folder, tmp_path):
     settings = ["first_step=27", "total_steps=150", "task.held_out=8", "task.length=8"]  # Layer 3 starts at 28.
     train(EXAMPLES / "fine_tune.yaml", run_dir=tmp_path, steps=2, settings=settings, quiet=True)

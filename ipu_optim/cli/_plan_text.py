@@ -11,6 +11,8 @@ from ipu_optim.planning.scales import TOLERATED
 from ipu_optim.planning.units import power_of_two, short
 
 _BAR = 16
+_BESIDE_THE_BAR = 74
+"""How many columns the rest of the widest table takes."""
 
 
 def title(plan: Plan) -> str:
@@ -42,8 +44,9 @@ def show(plan: Plan) -> None:
 
 def _bar(out: Console, share: float) -> Text:
     full, empty = ("#", ".") if out.options.ascii_only else ("█", "░")
-    length = min(round(share * _BAR), _BAR)
-    return Text.assemble((full * length, "red" if share > 1 else "cyan"), (empty * (_BAR - length), "dim"))
+    width = min(max(out.width - _BESIDE_THE_BAR, 4), _BAR)
+    length = min(round(share * width), width)
+    return Text.assemble((full * length, "red" if share > 1 else "cyan"), (empty * (width - length), "dim"))
 
 
 def _table(out: Console, header: list[str], rows: list[list[str | Text]]) -> None:

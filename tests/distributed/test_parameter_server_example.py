@@ -6,6 +6,8 @@ import subprocess
 import sys
 import time
 
+import pytest
+
 from tests.distributed import cluster
 from tests.shared import ROOT, full
 
@@ -18,6 +20,7 @@ def result_of(network, *arguments):
     return tuple(map(float, re.search(r"accuracy: ([\d.]+)%, loss: ([\d.]+)", done.stdout).groups()))
 
 
+@pytest.mark.slow
 def test_asynchronous_workers_learn(network):
     assert result_of(network, "--stagger", "0.5")[0] >= 95
 

@@ -48,6 +48,7 @@ def test_collectives(jobs, tmp_path):
 
 
 @needs_horovod
+@pytest.mark.slow
 def test_horovod(tmp_path):
     done = cluster.horovodrun(tmp_path, "together")
     assert done.returncode == 0, done.stderr[-4000:]
@@ -90,6 +91,7 @@ def test_a_lost_horovod_worker_ends_the_run(signal, tmp_path):
     assert ("WorkerError: Worker 0 of 2" if signal == "SIGSTOP" else "exited with non-zero status") in done.stderr
 
 
+@pytest.mark.slow
 def test_synchronous_parameter_servers(tmp_path):
     results = cluster.run(tmp_path, "synchronous_servers", worker=2, ps=1)
     assert len(results) == 2

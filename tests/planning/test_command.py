@@ -45,7 +45,8 @@ def test_json_is_all_that_is_on_standard_output(tmp_path):
     assert json.loads(done.stdout)["stages"][1].items() >= expected.items()
 
 
-def test_the_table_and_the_picture(command, tmp_path):
+def test_the_table_and_the_picture(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")  # No cell may wrap in a terminal of the usual width.
     result = command("--loss-scale", "--ipu-memory", 0.02, "--plot", tmp_path / "plan.png")
     assert result.exit_code == 0, result.output
     text = " ".join(result.output.split())
