@@ -5,7 +5,8 @@ VENV ?= .venv
 TENSORFLOW ?=
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
-KERAS := tests/keras_optimizer tests/test_keras_layers.py
+SHORT := tests/keras_optimizer tests/test_keras_layers.py tests/released tests/test_step.py tests/cpu/test_pipeline.py \
+	tests/training/test_checkpoints.py
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
@@ -23,10 +24,10 @@ test-slow: $(VENV)/extra-test
 
 # What depends most on the version of TensorFlow, and of Keras, for the versions in between the two main ones.
 test-short: $(VENV)/extra-test
-	$(PYTEST) -m 'not slow' $(KERAS) tests/released tests/test_step.py tests/cpu/test_pipeline.py tests/training/test_checkpoints.py $(ARGS)
+	$(PYTEST) -m 'not slow' $(SHORT) $(ARGS)
 
 test-keras: $(VENV)/extra-test
-	$(PYTEST) -m 'not slow' $(KERAS) tests/pipelined_keras $(ARGS)
+	$(PYTEST) -m 'not slow' tests/pipelined_keras tests/keras_optimizer/test_fit.py $(ARGS)
 
 lint: $(VENV)/extra-lint
 	$(BIN)/ruff check .

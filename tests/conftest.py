@@ -15,12 +15,12 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 gc.set_threshold(100_000)  # Tracing makes millions of objects, and each full collection walks all of TensorFlow.
 
-NEVER_HALVED = ("keras_optimizer", "pipelined_keras", "released")
+NEVER_HALVED = ("pipelined_keras", "released")
 """What differs most between the environments."""
 
 
 def pytest_collection_modifyitems(config, items):
-    """With `IPU_OPTIM_TEST_HALF` at 0 or 1, deal out the cases of each large test, and keep one of the two hands."""
+    """With `IPU_OPTIM_TEST_HALF` at 0 or 1, deal out the cases of each test, and keep one of the two hands."""
     half = os.environ.get("IPU_OPTIM_TEST_HALF")
     if not half:
         return
@@ -29,9 +29,13 @@ def pytest_collection_modifyitems(config, items):
         may_skip = item.get_closest_marker("skipif")  # The other environment might not run its hand.
         if not may_skip and item.path.parent.name not in NEVER_HALVED:
             tests[item.path, item.originalname].append(item)
-    large = [cases for cases in tests.values() if len(cases) > 4]
-    # By the parity of the bits: plain turns would give one hand all of graph mode.
-    others = {case for cases in large for i, case in enumerate(cases) if bin(i).count("1") % 2 != int(half)}
+    # By the name and the parity of the bits: plain turns would give one hand all of graph mode.
+    others = {
+        case
+        for (_, name), cases in tests.items()
+        for i, case in enumerate(cases)
+        if len(cases) > 1 and (len(name) + bin(i).count("1")) % 2 != int(half)
+    }
     config.hook.pytest_deselected(items=list(others))
     items[:] = [item for item in items if item not in others]
 

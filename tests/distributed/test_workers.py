@@ -43,6 +43,7 @@ def check_connected(results, count):
 
 
 @pytest.mark.parametrize("jobs", [{"worker": 2}, {"chief": 1, "worker": 3}], ids=["two", "four"])
+@pytest.mark.slow
 def test_collectives(jobs, tmp_path):
     check_connected(cluster.run(tmp_path, "together", **jobs), sum(jobs.values()))
 

@@ -58,6 +58,7 @@ def trials_on(server):
         storage.engine.dispose()
 
 
+@pytest.mark.slow
 def test_machines_that_start_together_share_the_trials(tmp_path, server):
     config = tasks.write(study_of({"learning_rate": RATE}, {"train_steps": 4}, trials=4, storage=server.url), tmp_path)
     command = [sys.executable, "-m", "ipu_optim", "tune", config, "--run-dir"]
