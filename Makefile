@@ -27,7 +27,7 @@ test-short: $(VENV)/extra-test
 	$(PYTEST) -m 'not slow' $(SHORT) $(ARGS)
 
 test-keras: $(VENV)/extra-test
-	$(PYTEST) -m 'not slow' tests/pipelined_keras tests/keras_optimizer/test_fit.py $(ARGS)
+	$(PYTEST) -m 'not slow' tests/pipelined_keras tests/keras_optimizer/test_fit.py tests/keras_optimizer/test_saving.py $(ARGS)
 
 lint: $(VENV)/extra-lint
 	$(BIN)/ruff check .

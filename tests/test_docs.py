@@ -15,9 +15,9 @@ import sys
 from pathlib import Path
 
 import pytest
-import tensorflow as tf
 
 import ipu_optim
+from tests.cpu.test_estimators import needs_estimators
 from tests.shared import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -44,10 +44,13 @@ def has_examples(page):
     return any(language in ("python", "bash") and not note.startswith("not run") for note, language, _ in blocks)
 
 
-@pytest.mark.parametrize("page", list(filter(has_examples, PAGES)), ids=lambda page: page.stem)
+def as_case(page):
+    needs = "<!-- needs: estimators -->" in page.read_text(encoding="utf-8")
+    return pytest.param(page, id=page.stem, marks=[needs_estimators] if needs else [])
+
+
+@pytest.mark.parametrize("page", [as_case(page) for page in PAGES if has_examples(page)])
 def test_examples_run(page, tmp_path, request):
-    if "<!-- needs: estimators -->" in page.read_text(encoding="utf-8") and not hasattr(tf.compat.v1, "estimator"):
-        pytest.skip("this TensorFlow has no estimators")
     if (ROOT / "examples").exists():
         shutil.copytree(ROOT / "examples", tmp_path / "examples")
     commands = prepare(page, tmp_path)
