@@ -43,7 +43,9 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def unconfigured_system():
     from ipu_optim import ipu
+    from ipu_optim.cpu._engine import program
 
+    program._graphs.clear()  # Those of earlier tests await the garbage collector, and would be bound again and again.
     ipu.config.reset_ipu_configuration()
 
 

@@ -8,7 +8,7 @@ import ipu_optim
 from ipu_optim import IpuWarning
 from ipu_optim.cpu._engine import products
 from tests.cpu.programs import Outfeed, pipelining, plain, v1
-from tests.harness import SEQUENTIAL, Runner
+from tests.harness import SEQUENTIAL, Runner, train
 
 COUNT, ROWS, RATE = 3, 2, 0.01
 SHAPES = [(2, 16), (16, 24), (24,), (24, 20)]  # The first is too small to gain, and the third is a bias.
@@ -136,3 +136,11 @@ def test_when_factors_are_kept(rows, count, dtype, expected):
     with tf.Graph().as_default():
         x = v1.placeholder(dtype, [rows, 8])
         assert bool(products.factors(tf.matmul(x, x, transpose_a=True), count)) is expected
+
+
+@pytest.mark.parametrize("method", ["sum", "running_mean"])
+def test_small_gradients_of_all_kinds_come_back_to_their_own_weights(method, mode):
+    shapes = [(3,), (2, 3), (), (5,), (2, 1), (3, 2), (9000,), (2, 2, 2), (1,)]
+    gradients = [np.random.default_rng(i).normal(size=(COUNT, *shape)) for i, shape in enumerate(shapes)]
+    weights = train(plain(), gradients, mode, count=COUNT, reduction_method=method).weights
+    assert_close(weights, [-g.sum(0) if method == "sum" else -g.mean(0) for g in gradients])

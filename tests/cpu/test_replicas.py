@@ -140,18 +140,3 @@ def test_a_collective_runs_once_for_all_replicas():
         return tf.raw_ops.CollectiveReduceV2(input=x, merge_op="Add", final_op="Id", **keys)
 
     assert on_replicas("graph", function, [[1], [2]], 2).tolist() == [[[1], [1]]]
-
-
-def test_the_graph_grows_linearly_with_the_replicas():
-    def size(replicas):
-        configure(replicas)
-        with Runner("graph") as runner:
-            infeed, outfeed = runner.infeed(np.float32([1])), Outfeed()
-            runner.compile(
-                lambda: ipu.loops.repeat(1, lambda x: outfeed.enqueue(ops.cross_replica_sum(x)), [], infeed), replicas
-            )
-            library = runner.session.graph.as_graph_def().library
-        return sum(1 + len(node.input) for function in library.function for node in function.node_def)
-
-    two, four, eight = map(size, (2, 4, 8))
-    assert eight - four == 2 * (four - two)

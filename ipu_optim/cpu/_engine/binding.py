@@ -82,13 +82,16 @@ def bind(source: Source, terms: Terms) -> str:
     check = _Check(source.facts, terms, _data_warnings(source, by_data, replicas) if by_data else [])
     if drift and behaviour:
         check.rounded_apart = source.weights_at(drift.variables - (by_data or Drift(source.library, 1)).variables)
-    library = passes.with_replicas(passes.with_unchecked_indices(library), replicas)
+    library = passes.with_unchecked_indices(library)
+    tallies_each = counts and replicas > 1  # One run of an op for all replicas would be counted once.
+    shared = None if tallies_each else passes.with_shared_variables(library, replicas)
+    library = shared or passes.with_copied_variables(library, replicas)
 
     def call(arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         def run(everyone: Sequence[tf.Tensor]) -> list[tf.Tensor]:
             return functions.call(library.main, everyone, traced.outputs)[0]
 
-        if replicas == 1 or drift is None:
+        if shared or drift is None:
             return run(arguments)
         specs = [_compat.variable_spec(tensor) for tensor in _compat.captured(traced)]
         specs += [None] * (len(arguments) - len(specs))

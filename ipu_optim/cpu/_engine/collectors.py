@@ -52,14 +52,15 @@ class Lists:
         place = index % self._size
         return [tf.raw_ops.TensorListSetItem(input_handle=h, index=place, item=x) for h, x in zip(state, values)]
 
-    def stacked(self, state: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """Return each output as one tensor. This needs static shapes."""
-        return [
+    def joined(self, state: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """Return the rows of each output as one matrix. This needs matrices of static shapes."""
+        stacks = [
             tf.raw_ops.TensorListStack(
                 input_handle=h, element_shape=spec.shape.as_list(), element_dtype=spec.dtype, num_elements=self._size
             )
             for h, spec in zip(state, self._specs)
         ]
+        return [tf.reshape(stack, [-1, int(stack.shape[-1])]) for stack in stacks]
 
     def flush(self, state: Sequence[tf.Tensor], enqueue: Enqueue) -> None:
         def enqueue_one(index: tf.Tensor) -> list[tf.Tensor]:

@@ -13,7 +13,7 @@ LOOPS = ("While", "StatelessWhile")
 BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
 INFEEDS = ("IteratorGetNext", "IteratorGetNextAsOptional")
 QUEUES = ("QueueEnqueueV2", "QueueSizeV2", "QueueDequeueManyV2")
-_READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape")
+READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape")
 
 
 def spec_of(tensor: tf.Tensor) -> tf.TensorSpec:
@@ -23,6 +23,7 @@ def spec_of(tensor: tf.Tensor) -> tf.TensorSpec:
 def call(name: str, arguments: Sequence[Any], results: Sequence[Any]) -> tuple[list[tf.Tensor], tf.Operation]:
     """Call a function by name. `results` gives the dtypes and shapes of what it returns."""
     outputs = tf.raw_ops.StatefulPartitionedCall(args=list(arguments), Tout=[r.dtype for r in results], f=name)
+    _compat.inline_early(outputs if isinstance(outputs, tf.Operation) else outputs[0].op)
     if isinstance(outputs, tf.Operation):
         return [], outputs
     for output, result in zip(outputs, results):
@@ -65,7 +66,7 @@ def data_inputs(node: Any) -> list[str]:
 
 def is_order_free(node: Any) -> bool:
     """Whether a node gives the same results while other iterations of its loop run. Feeds keep their order."""
-    harmless = (*CALLS, *LOOPS, *BRANCHES, *INFEEDS, *QUEUES, *_READS, "Assert")
+    harmless = (*CALLS, *LOOPS, *BRANCHES, *INFEEDS, *QUEUES, *READS, "Assert")
     return node.op in harmless or not _compat.is_stateful(node.op)
 
 

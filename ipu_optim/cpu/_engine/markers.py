@@ -1,4 +1,4 @@
-"""Ops that are right for one replica as they stand, and that `lockstep` recognises by name.
+"""Ops that are right for one replica as they stand, and that the passes for several replicas recognise by name.
 
 They live in the graph, not in Python, so that they are still there when a cached function is called again.
 """
@@ -19,6 +19,7 @@ CHECKPOINT = "ipu_optim_recomputation_checkpoint"
 FROM_SEED = "ipu_optim_from_seed"
 """Name scopes: of values that are always stashed, and of those that an IPU makes again from a seed."""
 
+_MEAN = "ipu_optim_mean/"
 _NAME = re.compile(r"(?:.*/)?ipu_optim\.([a-z_]*[a-z])(?:\.(\d+))?(?:_\d+)?")
 
 
@@ -42,10 +43,16 @@ def group_size(node: Any) -> int:
     return int(match[2] or 0) if match else 0
 
 
-def replica_sum(x: tf.Tensor, size: int | None) -> tf.Tensor:
+def replica_sum(x: tf.Tensor, size: int | None, *, mean: bool = False) -> tf.Tensor:
+    """A `mean` must be of float32. It is divided only where there are replicas."""
     if size:
         declare(group_size=size)
-    return tf.identity(x, name=f"ipu_optim.{SUM}.{size or 0}")
+    return tf.identity(x, name=f"{_MEAN if mean else ''}ipu_optim.{SUM}.{size or 0}")
+
+
+def is_mean(node: Any) -> bool:
+    """Whether a sum is to be divided by the replicas that it spans."""
+    return _MEAN in node.name
 
 
 def assumed_equal(x: tf.Tensor) -> tf.Tensor:

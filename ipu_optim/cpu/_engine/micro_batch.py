@@ -8,9 +8,10 @@ from typing import Any, Callable, Sequence
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.cpu._engine import accumulation, arguments, arithmetic, functions, products, sparse, stages, watching
+from ipu_optim.cpu._engine import accumulation, arguments, arithmetic, functions, stages, watching
 from ipu_optim.cpu._engine.dataflow import Dataflow
 from ipu_optim.cpu._engine.optimizer_output import capturing
+from ipu_optim.cpu._engine.totals import Totals
 from ipu_optim.cpu.gradient_accumulation import GradientAccumulationReductionMethod
 from ipu_optim.device.memory import Offloading
 
@@ -50,8 +51,7 @@ class MicroBatch:
         self.outfeed_specs: list[tf.TensorSpec] = []
         self.carried_specs: list[tf.TensorSpec] = []
         self._outfed: Any = []
-        self._factored: list[Callable[..., tf.Tensor] | None] = []
-        """For each gradient that is kept as factors, what multiplies them."""
+        self._totals: Totals
         self._update: tf.Graph | None = None
         self._graph = _compat.trace("ipu_micro_batch", self._trace, [functions.spec_of(x) for x in inputs])
         for graph in filter(None, (self._graph, self._update)):
@@ -74,8 +74,7 @@ class MicroBatch:
     def update(self, count: tf.Tensor, sums: Sequence[Any], factors: Sequence[Any], last: Sequence[Any]) -> None:
         """Apply the accumulated gradients, if this is training. `last` is from the last micro-batch."""
         if self._update:
-            summed, pairs = iter(sums), zip(factors[::2], factors[1::2])
-            gradients = [total(*next(pairs)) if total else next(summed) for total in self._factored]
+            gradients = self._totals.from_window(sums, factors)
             carried, outer = (
                 iter(last),
                 dict(zip(map(id, _compat.placeholders(self._graph)), _compat.captured(self._graph))),
@@ -131,23 +130,9 @@ class MicroBatch:
         carried = [tensor for tensor in _compat.captured(self._update) if self._is_carried(tensor)]
         flow.check_update_inputs(carried, result.loss)
         self.carried_specs = [functions.spec_of(tensor) for tensor in carried]
-        return [*self._to_accumulate([g for g, _ in summed], specs), *outfed, *carried]
-
-    def _to_accumulate(self, gradients: Sequence[Any], specs: Sequence[tf.TensorSpec]) -> list[tf.Tensor]:
-        """Return the gradients that are added up one by one, and then the factors of the others."""
-        whole, factors = [], []
-        float16 = not arithmetic.is_the_ipus()  # An IPU rounds the product of each micro-batch.
-        for gradient, spec in zip(map(sparse.dense, gradients), specs):
-            plain_sum = self._plan.method is GradientAccumulationReductionMethod.SUM and spec.dtype == tf.float32
-            found = products.factors(gradient, self._plan.count, float16=float16) if plain_sum else []
-            total = products.total_of_float16 if gradient.dtype == tf.float16 else products.total
-            self._factored.append(total if found else None)
-            factors += found
-            if not found:
-                whole.append(gradient)
-                self.gradient_specs.append(spec)
-        self.factor_specs = [functions.spec_of(factor) for factor in factors]
-        return [*whole, *factors]
+        self._totals = totals = Totals([g for g, _ in summed], specs, plan.method, plan.count)
+        self.gradient_specs, self.factor_specs = totals.sum_specs, list(map(functions.spec_of, totals.factors))
+        return [*totals.terms, *totals.factors, *outfed, *carried]
 
     def _outfeed(self, outputs: Any) -> list[tf.Tensor]:
         """Note the structure of the outputs that go to the outfeed, and return them as a flat list."""

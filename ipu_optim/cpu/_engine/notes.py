@@ -23,7 +23,7 @@ SIZE = "_ipu_optim_size"
 UNROUNDED = "_ipu_optim_unrounded"
 """The references to those of its float32 outputs that stand for float16 results."""
 HELPER = "_ipu_optim_helper"
-"""It runs a function that a pass has added, which later passes leave alone."""
+"""It runs a function that a pass has added, which later passes leave alone, and one run may serve all replicas."""
 
 _INHERITED = (PLACE, STOCHASTIC, ORIGIN, SIZE)
 

@@ -44,7 +44,7 @@ def run(plan: Plan, inputs: Sequence[tf.Tensor], repeat_count: Any) -> tf.Operat
             total.set_shape(spec.shape)
         return [index + 1, [totals, carried], factors.add(kept, index, factored), outputs.add(collected, index, outfed)]
 
-    def window(repeat: tf.Tensor) -> list[tf.Tensor]:
+    def window() -> None:
         _, (sums, last), kept, collected = tf.while_loop(
             lambda index, *_: index < plan.count,
             accumulate,
@@ -59,7 +59,10 @@ def run(plan: Plan, inputs: Sequence[tf.Tensor], repeat_count: Any) -> tf.Operat
         )
         if collected:
             outputs.flush(collected, micro_batch.enqueue)
-        micro_batch.update(tf.convert_to_tensor(plan.count), sums, factors.stacked(kept), last)
-        return [repeat + 1]
+        micro_batch.update(tf.convert_to_tensor(plan.count), sums, factors.joined(kept), last)
 
-    return tf.group(tf.while_loop(lambda repeat: repeat < repeat_count, window, [0], parallel_iterations=1))
+    def repeat(index: tf.Tensor) -> list[tf.Tensor]:
+        window()
+        return [index + 1]
+
+    return tf.group(tf.while_loop(lambda index: index < repeat_count, repeat, [0], parallel_iterations=1))

@@ -32,24 +32,24 @@ def factors(gradient: tf.Tensor, count: Any, *, float16: bool = False) -> list[t
 
 
 def total(xs: tf.Tensor, dys: tf.Tensor) -> tf.Tensor:
-    """Return the sum of the products, from each factor stacked over the micro-batches."""
-    x, dy = (tf.reshape(stacked, [-1, stacked.shape[-1]]) for stacked in (xs, dys))
-    return tf.matmul(x, dy, transpose_a=True)
+    """Return the sum of the products, from the rows of all micro-batches."""
+    return tf.matmul(xs, dys, transpose_a=True)
 
 
-def total_of_float16(xs: tf.Tensor, dys: tf.Tensor) -> tf.Tensor:
+def total_of_float16(count: int, xs: tf.Tensor, dys: tf.Tensor) -> tf.Tensor:
     """Like `total`, but a micro-batch's product that overflows must show, or a dynamic loss scale would not see it.
 
     No element exceeds the product of two columns' norms. Only if that is too large are they multiplied one by one.
     """
+    stacks = [tf.reshape(rows, [count, -1, rows.shape[-1]]) for rows in (xs, dys)]
 
     def add_one(index: tf.Tensor, so_far: tf.Tensor) -> list[tf.Tensor]:
-        x, dy = (tf.cast(tf.gather(stacked, index), tf.float16) for stacked in (xs, dys))
+        x, dy = (tf.cast(tf.gather(stacked, index), tf.float16) for stacked in stacks)
         return [index + 1, so_far + tf.cast(tf.matmul(x, dy, transpose_a=True), tf.float32)]
 
     def one_by_one() -> tf.Tensor:
         zeros = tf.zeros([xs.shape[-1], dys.shape[-1]])
-        return tf.while_loop(lambda index, _: index < xs.shape[0], add_one, [0, zeros], parallel_iterations=1)[1]
+        return tf.while_loop(lambda index, _: index < count, add_one, [0, zeros], parallel_iterations=1)[1]
 
-    x_squared, dy_squared = (tf.reduce_max(tf.reduce_sum(tf.square(stacked), 1)) for stacked in (xs, dys))
+    x_squared, dy_squared = (tf.reduce_max(tf.reduce_sum(tf.square(stacked), 1)) for stacked in stacks)
     return _compat.cond_as_one_op(x_squared * dy_squared < LARGEST**2, lambda: total(xs, dys), one_by_one)

@@ -20,8 +20,11 @@ def cross_replica_mean(x: Any, replica_group_size: int | None = None, name: str 
     if not tf.inside_function():
         return x
     wide = markers.lone_cast(x, tf.float32) if x.dtype in sparse.SIXTEEN_BITS else x  # The sum may not fit 16 bits.
-    count = tf.cast(replica_group_size or markers.replica_count(), wide.dtype)
-    mean = _sum(wide, replica_group_size, name) / count
+    if wide.dtype == tf.float32:
+        with tf.compat.v1.name_scope(name):
+            mean = markers.replica_sum(wide, replica_group_size, mean=True)
+    else:
+        mean = _sum(wide, replica_group_size, name) / tf.cast(replica_group_size or markers.replica_count(), wide.dtype)
     with notes.scope(notes.ALL_REDUCE, True):
         mean = markers.lone_cast(mean, x.dtype)
     if accumulation.current():

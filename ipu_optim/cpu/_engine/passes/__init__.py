@@ -14,6 +14,7 @@ from ipu_optim.cpu._engine.passes import (
     lockstep,
     merging,
     op_kinds,
+    rolling,
     rounding,
     traps,
     unchecking,
@@ -22,6 +23,7 @@ from ipu_optim.cpu._engine.passes import (
     widening,
 )
 from ipu_optim.cpu._engine.passes.library import Library
+from ipu_optim.cpu._engine.passes.sharing import NeedsCopies
 from ipu_optim.cpu._engine.tally import Tally
 from ipu_optim.device.arithmetic import Behaviour
 
@@ -55,6 +57,14 @@ def with_unchecked_indices(library: Library) -> Library:
     return unchecking.run(library)
 
 
-def with_replicas(library: Library, replicas: int) -> Library:
-    """This comes last. The program then takes each replica's arguments in turn."""
-    return lockstep.run(library, replicas) if replicas > 1 else library
+def with_shared_variables(library: Library, replicas: int) -> Library | None:
+    """This comes last, and keeps the program's arguments. There is no result if replicas may write different values."""
+    try:
+        return rolling.run(library, replicas) if replicas > 1 else library
+    except NeedsCopies:
+        return None
+
+
+def with_copied_variables(library: Library, replicas: int) -> Library:
+    """This comes last, in the place of the above. The program then takes each replica's arguments in turn."""
+    return lockstep.run(library, replicas)

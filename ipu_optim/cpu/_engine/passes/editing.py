@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, Callable, Iterable, Mapping, Sequence
+from typing import Any, Callable, Collection, Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -31,6 +31,7 @@ class Editor:
         self.function.signature.is_stateful = True
         self.is_loop_body = bool(caller and caller.op in functions.LOOPS and _body(caller) == self.source_name)
         self._numbers = itertools.count()
+        self._constants: dict[bytes, str] = {}
         made[self.name] = self.function
         drop_unused(self.function)
         self.nodes = list(self.function.node_def)
@@ -51,9 +52,13 @@ class Editor:
         return f"{node.name}:{outputs[0].name}:0" if outputs else str(node.name)
 
     def constant(self, value: Any, dtype: tf.DType, *, name: str = "") -> str:
-        reference = self.add("Const", [], value=tf.make_tensor_proto(value, dtype), dtype=dtype)
+        tensor = tf.make_tensor_proto(value, dtype)
         if not name:
-            return reference
+            key = tensor.SerializeToString()
+            if key not in self._constants:
+                self._constants[key] = self.add("Const", [], value=tensor, dtype=dtype)
+            return self._constants[key]
+        self.add("Const", [], value=tensor, dtype=dtype)
         node = self.function.node_def[-1]
         node.name += f"/{name}"
         return f"{node.name}:output:0"
@@ -143,13 +148,42 @@ def _body(loop: Any) -> str:
 def drop_unused(function: Any) -> None:
     """Remove what nothing needs, such as the gradient of the data. Counting or checking it would keep it alive."""
     nodes = {node.name: node for node in function.node_def}
-    stateful = [name for name, node in nodes.items() if _compat.is_stateful(node.op) and node.op != "XlaLaunch"]
+    stateful = [name for name, node in nodes.items() if has_effects(node)]
     needed, waiting = set(), [*function.ret.values(), *function.control_ret.values(), *stateful]
     while waiting:
         name = node_of(waiting.pop())
         if name in nodes and name not in needed:
             needed.add(name)
             waiting += nodes[name].input
-    for index in reversed(range(len(function.node_def))):
-        if function.node_def[index].name not in needed:
+    remove(function, nodes.keys() - needed)
+
+
+def has_effects(node: Any) -> bool:
+    return _compat.is_stateful(node.op) and node.op != "XlaLaunch"
+
+
+def remove(function: Any, names: Collection[str]) -> None:
+    for index in reversed(range(len(function.node_def) if names else 0)):
+        if function.node_def[index].name in names:
             del function.node_def[index]
+
+
+def set_control_results(function: Any, names: Iterable[str]) -> None:
+    """Name the nodes that must run whenever the function does."""
+    function.signature.control_output[:] = dict.fromkeys(names)
+    function.control_ret.clear()
+    function.control_ret.update({name: name for name in function.signature.control_output})
+
+
+def in_order(function: Any) -> list[Any]:
+    """Return a function's nodes, each after those that it takes or waits for."""
+    unseen, ordered = {node.name: node for node in function.node_def}, []
+    waiting: list[tuple[str, Any]] = [(name, None) for name in reversed(unseen)]
+    while waiting:
+        name, ready = waiting.pop()
+        if ready is not None:
+            ordered.append(ready)
+        elif name in unseen:
+            node = unseen.pop(name)
+            waiting += [(name, node), *((node_of(reference), None) for reference in node.input)]
+    return ordered

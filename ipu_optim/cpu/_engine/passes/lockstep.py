@@ -1,4 +1,4 @@
-"""Rewrites a function so that several replicas run it together, in one graph.
+"""Rewrites a function so that several replicas run it together, in one graph, each with variables of its own.
 
 The new function takes each replica's arguments in turn, and returns each replica's results in turn. Plain
 nodes are copied once per replica. Control flow in which replicas meet, at a feed or a sum, stays one node
@@ -11,6 +11,9 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
+import tensorflow as tf
+
+from ipu_optim import _compat
 from ipu_optim._compat import COLOCATION, LOWERING, FunctionDef, NodeDef
 from ipu_optim.cpu._engine import functions, markers, system
 from ipu_optim.cpu._engine.passes.library import Contains, Library
@@ -27,7 +30,7 @@ def is_per_process(node: Any) -> bool:
     return bool(node.op.startswith(("Collective", "Horovod")))
 
 
-def _runs_once(node: Any) -> bool:
+def runs_once(node: Any) -> bool:
     return is_per_process(node) or markers.is_outfeed(node)
 
 
@@ -70,7 +73,7 @@ class _Lockstep:
         new.signature.name, new.signature.is_stateful = system.unique_name("lockstep"), True
         nodes = {node.name: node for node in source.node_def}
         shared = {name for name, node in nodes.items() if self._meets(node) and not meets(node)}
-        single = {name for name, node in nodes.items() if _runs_once(node)}
+        single = {name for name, node in nodes.items() if runs_once(node)}
 
         def rename(reference: str, replica: int) -> str:
             name, *port = reference.lstrip("^").split(":")
@@ -138,12 +141,7 @@ class _Lockstep:
         if markers.kind(node) == markers.SUM:
             size = markers.group_size(node) or len(copies)
             for start in range(0, len(self._replicas), size):
-                group = copies[start : start + size]
-                total = NodeDef(name=f"sum{start}_{node.name}", op="AddN", input=[each.input[0] for each in group])
-                total.attr["N"].i, total.attr["T"].type = size, node.attr["T"].type
-                for each in group:
-                    each.input[0] = f"{total.name}:sum:0"
-                copies.append(total)
+                copies += _add_up(copies[start : start + size])
         return copies
 
     def _localized(self, node: Any, replica: int) -> Any:
@@ -171,6 +169,25 @@ class _Lockstep:
                 node.CopyFrom(self._localized(node, replica))
             self._made[name, replica] = new
         return str(self._made[name, replica].signature.name)
+
+
+def _add_up(group: list[Any]) -> list[Any]:
+    """Give each of these markers the sum or the mean of their operands, and return the nodes that compute it."""
+    first, dtype = group[0], tf.as_dtype(group[0].attr["T"].type)
+    added = []
+
+    def add(op: str, inputs: list[str], **attributes: Any) -> str:
+        added.append(NodeDef(name=f"{op}_{first.name}_all", op=op, input=inputs))
+        _compat.set_attributes(added[-1], attributes)
+        return f"{added[-1].name}:{_compat.op_def(op).output_arg[0].name}:0"
+
+    total = add("AddN", [each.input[0] for each in group], N=len(group), T=dtype)
+    if markers.is_mean(first):
+        size = add("Const", [], value=tf.make_tensor_proto(len(group), dtype), dtype=dtype)
+        total = add("RealDiv", [total, size], T=dtype)
+    for each in group:
+        each.input[0] = total
+    return added
 
 
 def _enqueue_together(copies: list[Any]) -> list[Any]:

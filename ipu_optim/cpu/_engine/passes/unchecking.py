@@ -5,6 +5,7 @@ The op itself stays. Its operands pass through a branch, which changes them only
 
 from __future__ import annotations
 
+import copy
 import functools
 import json
 import threading
@@ -85,7 +86,7 @@ def _guard(editor: editing.Editor, node: Any, program: str) -> None:
     )
     waits = node.input[len(values) :] if dtypes[0] == tf.resource else []
     call = editor.add(
-        "StatefulPartitionedCall",
+        "PartitionedCall",
         [site, *values, *waits],
         node,
         Tin=[tf.string, *dtypes],
@@ -105,14 +106,26 @@ def _repairing(rule: bounds.Rule, settings: bounds.Settings, dtypes: tuple[tf.DT
         given = [operands[position] for position in rule.changes]
 
         def warn_and_repair() -> list[tf.Tensor]:
-            with tf.control_dependencies([host.run(_warn, site, given[0], within)]):
+            warned = host.run(_warn, site, given[0], within)
+            notes.put_on_op(warned.op, notes.HELPER, True)
+            with tf.control_dependencies([warned]):
                 return [tf.identity(value) for value in repaired()]
 
         fine = tf.reduce_all(tf.reshape(within, [-1]), 0)
         return list(tf.compat.v1.cond(fine, lambda: given, warn_and_repair, name=_compat.LASTING, strict=True))
 
     specs = [tf.TensorSpec([], tf.string), *(tf.TensorSpec(None, dtype) for dtype in dtypes)]
-    return Library.traced(repairing, specs, lasting=True)
+    return _without_effects(Library.traced(repairing, specs, lasting=True))
+
+
+def _without_effects(helper: Library) -> Library:
+    """Hide the warning from the function's callers. A Session would not inline them."""
+    main = copy.deepcopy(helper.functions[helper.main])
+    main.signature.name, main.signature.is_stateful = f"{helper.main}_pure", False
+    editing.set_control_results(main, [])
+    for node in main.node_def:
+        node.op = "StatelessIf" if node.op == "If" else node.op
+    return helper.extended({main.signature.name: main}, main.signature.name)
 
 
 def _shape(value: tf.Tensor) -> tf.Tensor:

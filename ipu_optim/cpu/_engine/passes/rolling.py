@@ -1,0 +1,148 @@
+"""Rewrites a program for replicas that share their variables, into one whose size does not depend on their number.
+
+A value of which each replica has its own becomes a list. The nodes that compute such values go into loops over the
+replicas, and all others run once. The program keeps its arguments, and gives the first replica's results.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from ipu_optim.cpu._engine import functions, markers
+from ipu_optim.cpu._engine.passes import editing, lockstep, op_kinds, replica_loops
+from ipu_optim.cpu._engine.passes.library import Library
+from ipu_optim.cpu._engine.passes.sharing import Own, Sharing
+
+_LIST = tf.variant.as_datatype_enum
+
+
+def run(library: Library, replicas: int) -> Library:
+    """Raises `NeedsCopies` for a program that only `lockstep` can replicate."""
+    signature, program = library.functions[library.main].signature, _Program(library, replicas)
+    main = program.rolled(library.main, (False,) * len(signature.input_arg), (False,) * len(signature.output_arg))
+    return library.extended(program.made, main)
+
+
+class _Program:
+    def __init__(self, library: Library, replicas: int) -> None:
+        self.library, self.replicas, self.sharing = library, replicas, Sharing(library, replicas)
+        self.made: dict[str, Any] = {}
+
+    def rolled(self, name: str, arguments: Own, results: Own) -> str:
+        """Return the name of a function that has lists for these arguments and results."""
+        return _Function(self, name, arguments).rolled(results)
+
+
+class _Function:
+    def __init__(self, program: _Program, name: str, arguments: Own) -> None:
+        self._program, self._replicas, self._plan = program, program.replicas, program.sharing.plan(name, arguments)
+        self._editor = editing.Editor(program.library.functions[name], None, program.made)
+        self._each = set(self._plan.each)
+        self._lists = set(self._plan.own)
+
+    def rolled(self, results: Own) -> str:
+        function = self._editor.function
+        self._let_shared_values_pass()
+        for node in self._editor.nodes:
+            if node.name in self._plan.opened:
+                self._open(node, *self._plan.opened[node.name])
+            elif markers.kind(node) == markers.SUM:
+                self._sum(node)
+            elif markers.kind(node) == markers.COUNT:
+                node.attr["value"].tensor.int_val[:] = [self._replicas]
+            elif markers.is_outfeed(node):  # One op for all, so that no reader or failure leaves part of a round.
+                for position, (value, dtype) in list(enumerate(op_kinds.inputs(node)))[1:]:
+                    node.input[position] = self._stacked(value, dtype)
+                node.op = "QueueEnqueueManyV2"
+            elif lockstep.is_per_process(node):
+                for position, (value, dtype) in enumerate(op_kinds.inputs(node)):
+                    node.input[position] = self._first(value, dtype)
+        for result, is_own in zip(function.signature.output_arg, results):
+            convert = self._as_list if is_own else self._first
+            function.ret[result.name] = convert(function.ret[result.name], tf.as_dtype(result.type))
+            if is_own:
+                _retype(result)
+        for position, argument in enumerate(function.signature.input_arg):
+            if argument.name in self._lists:
+                _retype(argument)
+                function.arg_attr.pop(position, None)
+        replica_loops.gather(self._editor, self._each, self._lists, self._replicas)
+        return str(self._editor.name)
+
+    def _let_shared_values_pass(self) -> None:
+        """A custom gradient hands its results on together with its operands, of which some may be shared."""
+        passed = {
+            result: self._editor.after(result, value, dtype, node)
+            for node in self._editor.nodes
+            if node.op == "IdentityN" and node.name in self._each
+            for (value, dtype), (result, _) in zip(op_kinds.inputs(node), op_kinds.outputs(node))
+            if result not in self._lists
+        }
+        if passed:
+            self._editor.redirect(passed, self._editor.function.node_def)
+
+    def _open(self, node: Any, arguments: Own, results: Own) -> None:
+        operands = list(enumerate(op_kinds.inputs(node)))
+        if node.op in functions.BRANCHES:
+            node.input[0] = self._first(*operands.pop(0)[1])
+        for (position, operand), is_own in zip(operands, arguments):
+            if is_own:
+                node.input[position] = self._as_list(*operand)
+        for key, own in ("Tin", arguments), ("Tout", results), ("T", results):
+            if key in node.attr:
+                types = node.attr[key].list.type
+                types[:] = [_LIST if is_own else dtype for dtype, is_own in zip(types, own)]
+        for shape, is_own in zip(
+            node.attr["output_shapes"].list.shape if "output_shapes" in node.attr else (), results
+        ):
+            if is_own:
+                shape.Clear()
+        node.attr.pop("_output_shapes", None)
+        condition = node.attr["cond"].func.name if node.op in functions.LOOPS else None
+        for callee in functions.callees(node):
+            callee.name = self._program.rolled(
+                callee.name, arguments, (False,) if callee.name == condition else results
+            )
+
+    def _sum(self, node: Any) -> None:
+        editor, ((value, dtype),) = self._editor, op_kinds.inputs(node)
+        stacked, size = self._stacked(value, dtype), markers.group_size(node) or self._replicas
+        if size == self._replicas:
+            total = editor.add("Sum", [stacked, editor.constant(0, tf.int32)], node, T=dtype, Tidx=tf.int32)
+        else:
+            groups = editor.constant(np.arange(self._replicas) // size, tf.int32)
+            sums = editor.add("SegmentSum", [stacked, groups], node, T=dtype, Tindices=tf.int32)
+            total = editor.add("Gather", [sums, groups], node, Tparams=dtype, Tindices=tf.int32)
+        if markers.is_mean(node):
+            total = editor.add("RealDiv", [total, editor.constant(size, dtype)], node, T=dtype)
+        if size != self._replicas:
+            inputs = [total, editor.constant(-1, tf.int32)]
+            total = editor.add("TensorListFromTensor", inputs, element_dtype=dtype, shape_type=tf.int32)
+            node.attr["T"].type = _LIST
+            node.attr.pop("_output_shapes", None)
+        node.input[0] = total
+
+    def _as_list(self, value: str, dtype: tf.DType) -> str:
+        if value not in self._lists:
+            value = self._editor.add("Identity", [value], T=dtype)
+            self._each.add(editing.node_of(value))
+            self._lists.add(value)
+        return value
+
+    def _first(self, value: str, dtype: tf.DType) -> str:
+        if value not in self._lists:
+            return value
+        return replica_loops.item(self._editor, value, self._editor.constant(0, tf.int32), dtype)
+
+    def _stacked(self, value: str, dtype: tf.DType) -> str:
+        inputs = [self._as_list(value, dtype), self._editor.constant(-1, tf.int32)]
+        return self._editor.add("TensorListStack", inputs, element_dtype=dtype, num_elements=self._replicas)
+
+
+def _retype(argument: Any) -> None:
+    name = argument.name
+    argument.Clear()
+    argument.name, argument.type = name, _LIST
