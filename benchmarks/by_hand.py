@@ -61,24 +61,32 @@ def as_function(build: Callable[[], tuple[device.Program, Sequence[tf.Variable]]
 
 
 def training(work: workloads.Training) -> Contestant:
-    """One loop on the host, which carries the gradients' sums as loop values and reads a pipeline's dataset."""
+    """Loops on the host, which fetch a whole window at once and carry the gradients' sums as loop values."""
     with tf.device("/device:CPU:0"):
         weights = [tf.Variable(weight) for weight in work.weights]
-        adam, batches = _fused_adam(weights, work.epsilon), iter(work.dataset())
+        adam, windows = _fused_adam(weights, work.epsilon), iter(work.dataset().batch(work.count, drop_remainder=True))
 
-    def gradients_of_next_batch() -> list[tf.Tensor]:
-        features, labels = next(batches)
-        loss = workloads.cross_entropy(workloads.dense_layers(features, weights, last=True), labels)
-        return tf.gradients(loss / work.count, weights)
+    def update(done: tf.Tensor) -> list[tf.Tensor]:
+        features, labels = next(windows)
+        values = [weight.read_value() for weight in weights]
 
-    @tf.function
+        def gradients(index: Any) -> list[tf.Tensor]:
+            loss = workloads.cross_entropy(workloads.dense_layers(features[index], values, last=True), labels[index])
+            return tf.gradients(loss / work.count, values)
+
+        def add(index: tf.Tensor, sums: list[tf.Tensor]) -> list[Any]:
+            return [index + 1, [total + gradient for total, gradient in zip(sums, gradients(index))]]
+
+        if work.count == 1:
+            adam(gradients(0))
+        else:
+            adam(tf.while_loop(lambda index, _: index < work.count, add, [0, [tf.zeros(w.shape) for w in weights]])[1])
+        return [done + 1]
+
+    @tf.function(autograph=False)
     def run() -> None:
         with tf.device("/device:CPU:0"):
-            for _ in tf.range(work.updates):
-                sums = gradients_of_next_batch()
-                for _ in tf.range(work.count - 1):
-                    sums = [total + gradient for total, gradient in zip(sums, gradients_of_next_batch())]
-                adam(sums)
+            tf.while_loop(lambda done: done < work.updates, update, [0], parallel_iterations=1)
 
     return Contestant(run, lambda: weights)
 

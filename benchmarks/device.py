@@ -39,15 +39,37 @@ def contestant(ipus: int, build: Callable[[], tuple[Program, Sequence[tf.Variabl
     )
 
 
+def _in_a_session(
+    ipus: int, build: Callable[[], tuple[Program, Sequence[tf.Variable]]], feeds: list[Any]
+) -> Contestant:
+    """Run a program in graph mode, and dequeue its outfeed after each run. `build` fills `feeds`."""
+    v1, ipu = tf.compat.v1, ipu_optim.ipu
+    configure(ipus)
+    with tf.Graph().as_default():
+        program, weights = build()
+        with ipu.scopes.ipu_scope("/device:IPU:0"):
+            compiled = ipu.ipu_compiler.compile(program, [])
+        session, (start, outfeed) = v1.Session(), feeds
+        losses = outfeed.dequeue()
+        session.run([v1.global_variables_initializer(), start])
+    return Contestant(
+        lambda: (session.run(compiled), session.run(losses)),
+        lambda: session.run(weights),
+        ipus,
+        lambda: configure(ipus),
+    )
+
+
 def pipeline(
     work: workloads.Training,
     arguments: Callable[[Sequence[tf.Variable]], Mapping[str, Any]],
     dtype: str = "float32",
     replicas: int = 1,
     schedule: str = "Grouped",
+    session: bool = False,
 ) -> Contestant:
     """Train in two stages. `arguments` takes the weights, and returns those of `pipeline()` for the optimizer."""
-    ipu = ipu_optim.ipu
+    ipu, feeds = ipu_optim.ipu, []
     if replicas > 1 and ipu_optim.backend() == "ipu_model":
         raise Unavailable("the IPU Model has no replicas")
 
@@ -55,8 +77,10 @@ def pipeline(
         weights = [tf.Variable(weight.astype(dtype)) for weight in work.weights]
         split = len(weights) // 4 * 2
         infeed = ipu.ipu_infeed_queue.IPUInfeedQueue(work.dataset())
-        infeed.initializer  # noqa: B018 (reading it starts the queue)
-        outfeed = ipu.ipu_outfeed_queue.IPUOutfeedQueue(ipu.ipu_outfeed_queue.IPUOutfeedMode.LAST)
+        outfeed = ipu.ipu_outfeed_queue.IPUOutfeedQueue(
+            ipu.ipu_outfeed_queue.IPUOutfeedMode["ALL" if session else "LAST"]
+        )
+        feeds.extend([infeed.initializer, outfeed])  # In eager mode, reading the initializer starts the queue.
         stages = [
             lambda x, labels: (workloads.dense_layers(tf.cast(x, dtype), weights[:split], last=False), labels),
             lambda x, labels: workloads.cross_entropy(workloads.dense_layers(x, weights[split:], last=True), labels),
@@ -71,7 +95,7 @@ def pipeline(
             stages, infeed_queue=infeed, outfeed_queue=outfeed, **options
         ), weights
 
-    return contestant(2 * replicas, build)
+    return _in_a_session(2 * replicas, build, feeds) if session else contestant(2 * replicas, build)
 
 
 def factory(

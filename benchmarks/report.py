@@ -39,6 +39,10 @@ _LEGEND = (
 )
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def machine(smoke: bool) -> dict[str, Any]:
     import tensorflow as tf
 
@@ -49,11 +53,10 @@ def machine(smoke: bool) -> dict[str, Any]:
     for package in "keras", "jax", "optax", "torch":
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return {
         "backend": ipu_optim.backend(),
         "processor": processor,
-        "cores": cores,
+        "cores": cores(),
         "versions": versions,
         "smoke": smoke,
     }

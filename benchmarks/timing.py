@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from unittest import mock
 
 import numpy as np
 
@@ -27,7 +28,8 @@ class Effort(NamedTuple):
 class Contestant(NamedTuple):
     run: Callable[[], Any]
     """Does the work once, and returns when it is done."""
-    weights: Callable[[], Sequence[Any]]
+    weights: Callable[[], Sequence[Any]] | None
+    """None for a yardstick that does other work."""
     ipus: int = 0
     take_device: Callable[[], None] = lambda: None
 
@@ -81,7 +83,7 @@ def race(
             notes.append(f"Left out: {name}, since {reason}.")
             continue
         contestants[name], rows[name] = contestant, {"name": name, "compile_s": building + timed(contestant.run)[0]}
-        if initial is not None:
+        if initial is not None and contestant.weights:
             weights = _flat(contestant.weights())
             right = weights if right is None else right
             difference = float(np.linalg.norm(weights - right) / np.linalg.norm(right - _flat(initial)))
@@ -96,6 +98,12 @@ def race(
         if examples:
             row["examples_per_s"] = examples / float(np.median(each))
     return Table(title, notes, list(rows.values()))
+
+
+def with_setting(module: Any, name: str, value: Any, build: Callable[[], Contestant]) -> Contestant:
+    """Return a contestant that is traced with one of the package's constants changed, to show what a shortcut gains."""
+    contestant = build()
+    return contestant._replace(run=mock.patch.object(module, name, value)(lambda: contestant.run()))
 
 
 def summary(seconds: np.ndarray, baseline: np.ndarray) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -54,6 +54,10 @@ class Training:
     @property
     def examples(self) -> int:
         return len(self.labels) // self.updates
+
+    def corrected_epsilon(self, update: Any) -> Any:
+        """What gives the same update, counted from 1, where epsilon is added after the bias correction."""
+        return self.epsilon / (1 - BETA2**update) ** 0.5
 
     def windows(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the data by update, micro-batch and example."""

@@ -37,7 +37,6 @@ def update(work: workloads.Update) -> Contestant:
 
 def training(work: workloads.Training) -> Contestant:
     """Scan over micro-batches. `optax.MultiSteps` would compute an update for each of them."""
-    optimizer = optax.adam(workloads.RATE, eps=work.epsilon)
 
     def loss(weights: Any, x: Any, labels: Any) -> Any:
         for kernel, bias in zip(weights[:-2:2], weights[1:-2:2]):
@@ -50,6 +49,10 @@ def training(work: workloads.Training) -> Contestant:
             return jax.tree.map(jnp.add, sums, jax.grad(loss)(carried[0], *batch)), None
 
         sums, _ = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, carried[0]), window)
-        return _applied(optimizer, carried, sums), None
+        adam = optax.adam(workloads.RATE, eps=work.corrected_epsilon(carried[1][0].count + 1))
+        return _applied(adam, carried, sums), None
 
-    return _contestant(lambda c, data: jax.lax.scan(one_update, c, data)[0], optimizer, work.weights, work.windows())
+    def step(carried: Any, data: Any) -> Any:
+        return jax.lax.scan(one_update, carried, data)[0]
+
+    return _contestant(step, optax.adam(workloads.RATE), work.weights, work.windows())

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import torch
 from torch.nn import functional
 
@@ -32,7 +34,8 @@ def update(work: workloads.Update) -> Contestant:
 
 def training(work: workloads.Training) -> Contestant:
     weights = [torch.tensor(weight.T.copy(), requires_grad=True) for weight in work.weights]
-    optimizer = torch.optim.Adam(weights, workloads.RATE, eps=work.epsilon, fused=True)
+    optimizer = torch.optim.Adam(weights, workloads.RATE, fused=True)
+    updates = itertools.count(1)
     features, labels = (torch.tensor(array) for array in work.windows())
     windows = [list(zip(*window)) for window in zip(features, labels.long())]
 
@@ -42,6 +45,7 @@ def training(work: workloads.Training) -> Contestant:
                 for kernel, bias in zip(weights[:-2:2], weights[1:-2:2]):
                     x = functional.linear(x, kernel, bias).relu_()
                 (functional.cross_entropy(functional.linear(x, *weights[-2:]), right) / work.count).backward()
+            optimizer.param_groups[0]["eps"] = work.corrected_epsilon(next(updates))
             optimizer.step()
             optimizer.zero_grad()
 

@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Iterator
+from functools import partial
+from typing import Any, Iterator
 
+import ipu_optim
 from benchmarks import by_hand, device, peers, workloads
-from benchmarks.timing import Effort, Table, race
+from benchmarks.timing import Effort, Table, race, with_setting
+from ipu_optim.cpu._engine import products, totals
 
 
 def run(effort: Effort) -> Iterator[Table]:
     work = workloads.mlp(effort.smoke)
-    builders = {
-        workloads.OURS: lambda: device.factory(work),
+    ours = partial(device.factory, work)
+    shortcuts = {
+        f"{workloads.OURS}, with a product per micro-batch": partial(with_setting, products, "_MOST_MEMORY", 0, ours),
+        f"{workloads.OURS}, with small tensors apart": partial(with_setting, totals, "_SMALL", 0, ours),
+    }
+    builders: dict[str, Any] = {
+        workloads.OURS: ours,
+        f"{workloads.OURS}, in a Session, dequeuing every loss": lambda: device.factory(work, session=True),
+        **(shortcuts if ipu_optim.backend() == "cpu" else {}),
         "hand-written loop": lambda: by_hand.training(work),
         **peers.builders("training", work, effort),
         "one whole batch": lambda: by_hand.training(replace(work, micro_batch=work.examples, count=1)),
@@ -22,7 +32,6 @@ def run(effort: Effort) -> Iterator[Table]:
         builders,
         effort,
         initial=work.weights,
-        tolerance=0.1,  # The libraries add epsilon in different places, which moves the weights of tiny gradients.
         updates=work.updates,
         examples=work.examples,
         notes=["TensorFlow's contestants read one `tf.data` dataset. optax and PyTorch index arrays in memory."],

@@ -1,21 +1,28 @@
-"""How long does a new process take to make its first update, once it has imported everything?"""
+"""How long does a new process take to make its first updates, once it has imported everything?"""
 
 from __future__ import annotations
 
-from typing import Iterator
+from functools import partial
+from typing import Any, Iterator, Mapping
 
 import numpy as np
 
 import ipu_optim
-from benchmarks import device, peers, workloads
+from benchmarks import by_hand, device, peers, workloads
 from benchmarks.timing import Effort, Table, Unavailable, in_new_process, summary, timed
 
+_BY_HAND = "hand-written loop"
+_UPDATES = 2
+"""With one, a hand-written program would need no loop."""
 
-def first_update(name: str, smoke: bool) -> float | str:
-    """Return the seconds that it took, or why it cannot run."""
-    work = workloads.mlp(smoke, updates=1)
+
+def first_run(name: str, smoke: bool, variables: int = 0, replicas: int = 1) -> float | str:
+    """Return the seconds that it took, or why it cannot run. The model is the MLP, or layers of 64."""
+    widths = [64] * (3 if smoke else variables // 2 + 1)
+    work = workloads.training(widths, 8, 4, _UPDATES, replicas) if variables else workloads.mlp(smoke, _UPDATES)
     ipu_optim.available(), ipu_optim.backend()  # These import the rest of the package.
-    build = (lambda: device.factory(work)) if name == workloads.OURS else peers.builder(name, "training", work)
+    own = {workloads.OURS: partial(device.factory, work, replicas=replicas), _BY_HAND: partial(by_hand.training, work)}
+    build = own.get(name) or peers.builder(name, "training", work)
     try:
         return timed(lambda: build().run())[0]
     except Unavailable as reason:
@@ -23,11 +30,19 @@ def first_update(name: str, smoke: bool) -> float | str:
 
 
 def run(effort: Effort) -> Iterator[Table]:
-    seconds: dict[str, list[float]] = {name: [] for name in [workloads.OURS, *["Keras 3"] * effort.peers]}
-    notes = ["Each time is from a new process, and covers building the model, tracing, compiling and one update."]
+    names = [workloads.OURS, _BY_HAND, *["Keras 3"] * effort.peers]
+    yield _compare("the MLP", {name: {"name": name} for name in names}, effort)
+    yield _compare("200 variables", {name: {"name": name, "variables": 200} for name in names}, effort)
+    cases = {f"{count} replicas": {"name": workloads.OURS, "variables": 10, "replicas": count} for count in (2, 32)}
+    yield _compare("10 variables", cases, effort)
+
+
+def _compare(title: str, cases: Mapping[str, Mapping[str, Any]], effort: Effort) -> Table:
+    seconds: dict[str, list[float]] = {name: [] for name in cases}
+    notes = [f"Each time is from a new process, and covers building, tracing, compiling and {_UPDATES} updates."]
     for _ in range(1 if effort.smoke else max(effort.rounds // 3, 2)):
         for name in list(seconds):
-            result = in_new_process(first_update, name=name, smoke=effort.smoke)
+            result = in_new_process(first_run, smoke=effort.smoke, **cases[name])
             if isinstance(result, str):
                 notes.append(f"Left out: {name}, since {result}.")
                 del seconds[name]
@@ -35,4 +50,4 @@ def run(effort: Effort) -> Iterator[Table]:
                 seconds[name].append(result)
     times = [np.array(each) for each in seconds.values()]
     rows = [{"name": name, **summary(each, times[0])} for name, each in zip(seconds, times)]
-    yield Table("Time to the MLP's first update, after imports", notes, rows)
+    return Table(f"Time to the first update, after imports: {title}", notes, rows)

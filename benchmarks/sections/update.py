@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import math
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, Iterator, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 import ipu_optim
-from benchmarks import by_hand, device, peers, workloads
-from benchmarks.timing import Contestant, Effort, Table, race
+from benchmarks import by_hand, device, peers, report, workloads
+from benchmarks.timing import Contestant, Effort, Table, race, with_setting
+from ipu_optim.step import fusion
 
 
 def ours(work: workloads.Update, on_backend: bool = True) -> Contestant:
@@ -22,14 +27,36 @@ def ours(work: workloads.Update, on_backend: bool = True) -> Contestant:
     return device.contestant(1, build) if on_backend else by_hand.as_function(build)
 
 
+def memory_traffic(work: workloads.Update) -> Contestant:
+    """Only move the bytes that any such update must: read the gradient twice, and rewrite the weight, `m` and `v`."""
+    cores = report.cores()
+    size, pool = sum(weight.size for weight in work.weights) // cores, ThreadPoolExecutor(cores)
+    shares = [[np.ones(size, np.float32) for _ in range(4)] for _ in range(cores)]
+
+    def move(share: list[np.ndarray]) -> None:
+        gradient, *state = share
+        np.vdot(gradient, gradient)
+        for array in state:
+            np.multiply(array, 1, out=array)
+        np.vdot(gradient, gradient)
+
+    return Contestant(lambda: list(pool.map(move, shares)), None)
+
+
 def run(effort: Effort) -> Iterator[Table]:
     work = workloads.bert_update(effort.smoke)
     on_fallback = ipu_optim.backend() == "cpu"  # There the hand-written update is a plain tf.function, so ours is too.
-    builders = {
-        workloads.OURS: lambda: ours(work, on_backend=not on_fallback),
-        **({f"{workloads.OURS}, under the fallback's IPUStrategy": lambda: ours(work)} if on_fallback else {}),
+    plain = partial(ours, work, on_backend=not on_fallback)
+    variants = {
+        f"{workloads.OURS}, under the fallback's IPUStrategy": partial(ours, work),
+        f"{workloads.OURS}, with no XLA for large weights": partial(with_setting, fusion, "_LARGE", math.inf, plain),
+    }
+    builders: dict[str, Any] = {
+        workloads.OURS: plain,
+        **(variants if on_fallback else {}),
         "hand-written TensorFlow": lambda: by_hand.update(work),
         **peers.builders("update", work, effort),
+        "the host's memory bandwidth": lambda: memory_traffic(work),
     }
     size = f"{sum(weight.size for weight in work.weights):,} parameters in {len(work.weights)} tensors"
     yield race(

@@ -24,7 +24,7 @@ def run(folder, *arguments):
 def test_on_the_fallback(tmp_path):
     results = run(tmp_path, "update", "pipeline", "factory", "--no-peers")
     assert results["backend"] == "cpu" and results["smoke"]
-    assert [len(table["rows"]) for table in results["tables"]] == [3, 3, 3, 3]
+    assert [len(table["rows"]) for table in results["tables"]] == [5, 6, 3, 3]
     assert all(len(row["samples_ms"]) == 2 for table in results["tables"] for row in table["rows"])
     assert "Backend cpu" in (tmp_path / "results.md").read_text()
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
@@ -57,7 +57,8 @@ def test_the_sections_that_use_new_processes(monkeypatch):
     monkeypatch.setattr(growth, "in_new_process", lambda function, **arguments: function(**arguments))
     base, more_micro_batches = next(growth.run(SMOKE)).rows
     assert base["graph_nodes"] == more_micro_batches["graph_nodes"] > 100
-    assert next(startup.run(SMOKE)).rows[0]["median_ms"] > 0
+    monkeypatch.setattr(startup, "in_new_process", lambda function, **arguments: function(**arguments))
+    assert [[row["median_ms"] > 0 for row in table.rows] for table in startup.run(SMOKE)] == [[True, True]] * 3
 
 
 @pytest.mark.slow
