@@ -31,7 +31,9 @@ def adam(
         amsgrad: Divide by the largest `v` so far.
         epsilon_after_correction: Add epsilon to the bias-corrected root, as PyTorch and optax do.
     """
-    return _adam("Adam", learning_rate, beta1, beta2, epsilon, amsgrad, True, epsilon_after_correction)
+    return _adam(
+        "Adam", learning_rate, beta1, beta2, epsilon, amsgrad=amsgrad, epsilon_after_correction=epsilon_after_correction
+    )
 
 
 @register("adaml")
@@ -45,7 +47,7 @@ def adaml(
         beta2: The decay of `v`, the mean squared gradient.
         epsilon: Added to the root of `v`.
     """
-    return _adam("AdamL", learning_rate, beta1, beta2, epsilon, False, False, False)
+    return _adam("AdamL", learning_rate, beta1, beta2, epsilon, bias_correction=False)
 
 
 @register("adamw")
@@ -70,8 +72,18 @@ def adamw(
         bias_correction: Correct `m` and `v` for starting at zero. BERT's optimizer does not.
         epsilon_after_correction: Add epsilon to the bias-corrected root, as PyTorch and optax do.
     """
-    settings = beta1, beta2, epsilon, amsgrad, bias_correction, epsilon_after_correction
-    return _adam("AdamW", learning_rate, *settings, weight_decay, exclude_from_weight_decay)
+    return _adam(
+        "AdamW",
+        learning_rate,
+        beta1,
+        beta2,
+        epsilon,
+        amsgrad=amsgrad,
+        bias_correction=bias_correction,
+        epsilon_after_correction=epsilon_after_correction,
+        weight_decay=weight_decay,
+        excluded=exclude_from_weight_decay,
+    )
 
 
 def _adam(
@@ -80,9 +92,10 @@ def _adam(
     beta1: ChangingFraction,
     beta2: float,
     epsilon: float,
-    amsgrad: bool,
-    bias_correction: bool,
-    epsilon_after_correction: bool,
+    *,
+    amsgrad: bool = False,
+    bias_correction: bool = True,
+    epsilon_after_correction: bool = False,
     weight_decay: float | tf.Tensor = 0.0,
     excluded: Sequence[str] = (),
 ) -> UpdateRule:
