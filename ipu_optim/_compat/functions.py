@@ -163,11 +163,6 @@ def set_callee(call: tf.Operation, name: str) -> None:
     call._set_attr("f", attr_value_pb2.AttrValue(func=attr_value_pb2.NameAttrList(name=name)))
 
 
-def inline_early(call: tf.Operation) -> None:
-    """Have a Session inline a call as a `tf.function` would. Its later way makes a loop's iterations wait in line."""
-    call._set_attr("_lower_as_multi_device_function", attr_value_pb2.AttrValue(b=True))
-
-
 def op_def(op_type: str) -> Any:
     return op_def_registry.get(op_type)
 

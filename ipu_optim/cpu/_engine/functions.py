@@ -23,7 +23,6 @@ def spec_of(tensor: tf.Tensor) -> tf.TensorSpec:
 def call(name: str, arguments: Sequence[Any], results: Sequence[Any]) -> tuple[list[tf.Tensor], tf.Operation]:
     """Call a function by name. `results` gives the dtypes and shapes of what it returns."""
     outputs = tf.raw_ops.StatefulPartitionedCall(args=list(arguments), Tout=[r.dtype for r in results], f=name)
-    _compat.inline_early(outputs if isinstance(outputs, tf.Operation) else outputs[0].op)
     if isinstance(outputs, tf.Operation):
         return [], outputs
     for output, result in zip(outputs, results):
