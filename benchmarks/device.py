@@ -8,9 +8,11 @@ import tensorflow as tf
 
 import ipu_optim
 from benchmarks import workloads
-from benchmarks.timing import Contestant, Unavailable
+from benchmarks.timing import Contestant, Unavailable, with_setting
+from ipu_optim.cpu._engine import totals
 
 Program = Callable[[], Any]
+APART = f"{workloads.OURS}, with small tensors apart"
 
 
 def configure(ipus: int) -> None:
@@ -106,3 +108,8 @@ def factory(
         learning_rate=workloads.RATE, gradient_accumulation_count=work.count, **options or {}
     )
     return pipeline(work, lambda _: function.pipeline_kwargs, **placement)
+
+
+def with_small_tensors_apart(work: workloads.Training) -> Contestant:
+    """Like `factory`, but the fallback does not join small gradients into one tensor."""
+    return with_setting(totals, "_SMALL", 0, lambda: factory(work))

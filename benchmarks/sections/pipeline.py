@@ -9,7 +9,7 @@ from typing import Any, Iterator
 import ipu_optim
 from benchmarks import by_hand, device, peers, workloads
 from benchmarks.timing import Effort, Table, race, with_setting
-from ipu_optim.cpu._engine import products, totals
+from ipu_optim.cpu._engine import products
 
 
 def run(effort: Effort) -> Iterator[Table]:
@@ -17,7 +17,7 @@ def run(effort: Effort) -> Iterator[Table]:
     ours = partial(device.factory, work)
     shortcuts = {
         f"{workloads.OURS}, with a product per micro-batch": partial(with_setting, products, "_MOST_MEMORY", 0, ours),
-        f"{workloads.OURS}, with small tensors apart": partial(with_setting, totals, "_SMALL", 0, ours),
+        device.APART: partial(device.with_small_tensors_apart, work),
     }
     builders: dict[str, Any] = {
         workloads.OURS: ours,

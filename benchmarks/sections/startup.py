@@ -9,11 +9,9 @@ import numpy as np
 
 import ipu_optim
 from benchmarks import by_hand, device, peers, workloads
-from benchmarks.timing import Effort, Table, Unavailable, in_new_process, summary, timed, with_setting
-from ipu_optim.cpu._engine import totals
+from benchmarks.timing import Effort, Table, Unavailable, in_new_process, summary, timed
 
 _BY_HAND = "hand-written loop"
-_APART = f"{workloads.OURS}, with small tensors apart"
 _UPDATES = 2
 """With one, a hand-written program would need no loop."""
 
@@ -23,10 +21,9 @@ def first_run(name: str, smoke: bool, variables: int = 0, replicas: int = 1) -> 
     widths = [64] * (3 if smoke else variables // 2 + 1)
     work = workloads.training(widths, 8, 4, _UPDATES, replicas) if variables else workloads.mlp(smoke, _UPDATES)
     ipu_optim.available(), ipu_optim.backend()  # These import the rest of the package.
-    ours = partial(device.factory, work, replicas=replicas)
     own = {
-        workloads.OURS: ours,
-        _APART: partial(with_setting, totals, "_SMALL", 0, ours),
+        workloads.OURS: partial(device.factory, work, replicas=replicas),
+        device.APART: partial(device.with_small_tensors_apart, work),
         _BY_HAND: partial(by_hand.training, work),
     }
     build = own.get(name) or peers.builder(name, "training", work)
@@ -39,7 +36,7 @@ def first_run(name: str, smoke: bool, variables: int = 0, replicas: int = 1) -> 
 def run(effort: Effort) -> Iterator[Table]:
     names = [workloads.OURS, _BY_HAND, *["Keras 3"] * effort.peers]
     yield _compare("the MLP", {name: {"name": name} for name in names}, effort)
-    names += [_APART] * (ipu_optim.backend() == "cpu")
+    names += [device.APART] * (ipu_optim.backend() == "cpu")
     yield _compare("200 variables", {name: {"name": name, "variables": 200} for name in names}, effort)
     cases = {f"{count} replicas": {"name": workloads.OURS, "variables": 10, "replicas": count} for count in (2, 32)}
     yield _compare("10 variables", cases, effort)

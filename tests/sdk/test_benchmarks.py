@@ -58,7 +58,8 @@ def test_the_sections_that_use_new_processes(monkeypatch):
     base, more_micro_batches = next(growth.run(SMOKE)).rows
     assert base["graph_nodes"] == more_micro_batches["graph_nodes"] > 100
     monkeypatch.setattr(startup, "in_new_process", lambda function, **arguments: function(**arguments))
-    assert [sum(row["median_ms"] > 0 for row in table.rows) for table in startup.run(SMOKE)] == [2, 3, 2]
+    timed = [[row["median_ms"] > 0 for row in table.rows] for table in startup.run(SMOKE)]
+    assert timed == [[True] * 2, [True] * 3, [True] * 2]
 
 
 @pytest.mark.slow
