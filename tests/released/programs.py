@@ -1,16 +1,8 @@
-"""Programs that store something, and that later go on from it.
-
-`python -m tests.released.programs FOLDER`, run with a release's code, writes that release's fixtures for one
-environment, and the numbers with which it goes on from each. Fixtures are never written again.
-"""
+"""The programs behind `format-1`: what version 0.1 stored, and how each goes on from it."""
 
 import importlib
-import json
 import pickle
 import shutil
-import sys
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
@@ -216,19 +208,3 @@ OWN = {
     "study": Study(),
 }
 """What depends on the versions of Keras and Optuna that wrote it."""
-
-
-def gone_on(program, stored, scratch):
-    """Go on from a copy, which leaves the fixture as it is."""
-    (shutil.copytree if stored.is_dir() else shutil.copy)(stored, scratch / stored.name)
-    return program.go_on(scratch / stored.name)
-
-
-if __name__ == "__main__":
-    folder, expected = Path(sys.argv[1]), {}
-    folder.mkdir(parents=True)
-    for name, program in {**PORTABLE, **OWN}.items():
-        program.store(folder / name)
-        with tempfile.TemporaryDirectory() as scratch:
-            expected[name] = gone_on(program, folder / name, Path(scratch))
-    (folder / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")

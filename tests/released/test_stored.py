@@ -11,31 +11,42 @@ from numpy.testing import assert_allclose
 
 import ipu_optim
 from tests.keras_optimizer.networks import IS_KERAS_3
-from tests.released import programs
+from tests.released import programs, with_groups
+from tests.released.storing import gone_on
 from tests.shared import ROOT, python
 
 FIXTURES = Path(__file__).parent / "format-1"
+SETS = {FIXTURES: programs, FIXTURES.with_name("format-1-with-groups"): with_groups}
+ENVIRONMENTS = ["sdk-like", "current"]
 
 pytestmark = pytest.mark.filterwarnings("error::ipu_optim.ConfigWarning", "ignore:Weights such as b join")
 
 
+def stored_by(kind):
+    return [
+        pytest.param(folder, name, program, id=f"{folder.name}/{name}")
+        for folder, module in SETS.items()
+        for name, program in getattr(module, kind).items()
+    ]
+
+
 def check(program, stored, scratch):
     expected = json.loads((stored.parent / "expected.json").read_text())[stored.name]
-    assert_allclose(programs.gone_on(program, stored, scratch), expected, rtol=1e-5, atol=1e-6)
+    assert_allclose(gone_on(program, stored, scratch), expected, rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize("written_in", ["sdk-like", "current"])
-@pytest.mark.parametrize("name", programs.PORTABLE)
-def test_pickles_and_checkpoints(name, written_in, tmp_path, scratch_registry, monkeypatch):
+@pytest.mark.parametrize("written_in", ENVIRONMENTS)
+@pytest.mark.parametrize(("folder", "name", "program"), stored_by("PORTABLE"))
+def test_pickles_checkpoints_and_runs(folder, name, program, written_in, tmp_path, scratch_registry, monkeypatch):
     monkeypatch.delitem(sys.modules, "tests.released.users_optimizer", raising=False)  # The pickle must import it.
-    check(programs.PORTABLE[name], FIXTURES / written_in / name, tmp_path)
+    check(program, folder / written_in / name, tmp_path)
 
 
-@pytest.mark.parametrize("name", programs.OWN)
-def test_keras_models_and_studies(name, tmp_path):
+@pytest.mark.parametrize(("folder", "name", "program"), stored_by("OWN"))
+def test_keras_models_and_studies(folder, name, program, tmp_path):
     if name == "study":
         pytest.importorskip("optuna")
-    check(programs.OWN[name], FIXTURES / ("current" if IS_KERAS_3 else "sdk-like") / name, tmp_path)
+    check(program, folder / ENVIRONMENTS[IS_KERAS_3] / name, tmp_path)
 
 
 @pytest.mark.parametrize("stored_by", ["the release", "this version"])
