@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, Iterator, Sequence
@@ -12,8 +11,7 @@ import tensorflow as tf
 
 import ipu_optim
 from benchmarks import by_hand, device, peers, report, workloads
-from benchmarks.timing import Contestant, Effort, Table, race, with_setting
-from ipu_optim.step import fusion
+from benchmarks.timing import Contestant, Effort, Table, race
 
 
 def ours(work: workloads.Update, on_backend: bool = True) -> Contestant:
@@ -47,10 +45,7 @@ def run(effort: Effort) -> Iterator[Table]:
     work = workloads.bert_update(effort.smoke)
     on_fallback = ipu_optim.backend() == "cpu"  # There the hand-written update is a plain tf.function, so ours is too.
     plain = partial(ours, work, on_backend=not on_fallback)
-    variants = {
-        f"{workloads.OURS}, under the fallback's IPUStrategy": partial(ours, work),
-        f"{workloads.OURS}, with no XLA for large weights": partial(with_setting, fusion, "_LARGE", math.inf, plain),
-    }
+    variants = {f"{workloads.OURS}, under the fallback's IPUStrategy": partial(ours, work)}
     builders: dict[str, Any] = {
         workloads.OURS: plain,
         **(variants if on_fallback else {}),

@@ -11,16 +11,7 @@ import tensorflow as tf
 from ipu_optim import _compat
 from ipu_optim.errors import ConfigWarning
 from ipu_optim.spec.specification import Spec
-from ipu_optim.step import (
-    building,
-    clipping,
-    fusion,
-    master_weights,
-    moving_average,
-    rule,
-    variables,
-    windows,
-)
+from ipu_optim.step import building, clipping, master_weights, moving_average, rule, variables, windows
 from ipu_optim.step.ages import Ages
 from ipu_optim.step.decay import Decay
 from ipu_optim.step.rule import UpdateRule
@@ -94,8 +85,7 @@ class Update:
             copies = [self._updated_copy(weight, isinstance(optimizer, UpdateRule)) for weight in weights]
             averages = self._averages(weights)
             for each, positions in self._by_age(optimizer, weights, another):
-                prepare = fusion.deferred(each, true_gradient) if fusion.is_possible(target) else true_gradient
-                pairs = [(prepare(gradients[i], copies[i]), copies[i]) for i in positions]
+                pairs = [(true_gradient(gradients[i], copies[i]), copies[i]) for i in positions]
                 decay.decouple(each, [copy for _, copy in pairs])
                 each.apply_gradients(pairs)
             for weight, copy, constraint in zip(weights, copies, _compat.keras_constraints(weights)):

@@ -102,8 +102,8 @@ def test_drift_is_seen_through_a_product(multiplied):
     assert multiplied
 
 
-@pytest.mark.parametrize(("size", "expected"), [(1, 6), (150, 135000), (200, np.inf)])
-def test_a_float16_product_overflows_in_its_micro_batch_and_not_in_the_sum(size, expected, multiplied, monkeypatch):
+@pytest.mark.parametrize(("size", "expected"), [(2**-13, 0), (1, 6), (150, 135000), (200, np.inf)])
+def test_a_float16_product_is_rounded_in_its_micro_batch_and_not_in_the_sum(size, expected, multiplied, monkeypatch):
     monkeypatch.delenv("IPU_OPTIM_ARITHMETIC", raising=False)
     with Runner("graph") as runner:
         weight, total = tf.Variable(np.zeros((8, 8), np.float16)), tf.Variable(tf.zeros([8, 8]), trainable=False)
@@ -119,7 +119,7 @@ def test_a_float16_product_overflows_in_its_micro_batch_and_not_in_the_sum(size,
             2,
         )()
         np.testing.assert_allclose(runner.read(total), expected, rtol=1e-3)
-    assert multiplied == {(8, 8)}
+    assert not multiplied
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_a_float16_product_overflows_in_its_micro_batch_and_not_in_the_sum(size,
         (2, 9, tf.float32, False),  # The factors would outgrow the limit.
         (2, 1, tf.float32, False),
         (None, 8, tf.float32, False),
-        (2, 8, tf.float16, False),  # Unless it is asked for.
+        (2, 8, tf.float16, False),
     ],
 )
 def test_when_factors_are_kept(rows, count, dtype, expected):

@@ -24,7 +24,7 @@ def run(folder, *arguments):
 def test_on_the_fallback(tmp_path):
     results = run(tmp_path, "update", "pipeline", "factory", "--no-peers")
     assert results["backend"] == "cpu" and results["smoke"]
-    assert [len(table["rows"]) for table in results["tables"]] == [5, 6, 3, 3]
+    assert [len(table["rows"]) for table in results["tables"]] == [4, 6, 3, 3]
     assert all(len(row["samples_ms"]) == 2 for table in results["tables"] for row in table["rows"])
     assert "Backend cpu" in (tmp_path / "results.md").read_text()
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")

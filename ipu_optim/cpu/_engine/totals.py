@@ -7,8 +7,7 @@ tensors travel side by side, as one.
 from __future__ import annotations
 
 import collections
-import functools
-from typing import Any, Callable, Hashable, Sequence
+from typing import Any, Hashable, Sequence
 
 import tensorflow as tf
 
@@ -22,15 +21,13 @@ _SMALL = 2**13
 class Totals:
     def __init__(self, gradients: Sequence[Any], specs: Sequence[tf.TensorSpec], method: Method, count: Any) -> None:
         """`specs` describes the totals."""
-        on_a_cpu = not arithmetic.is_the_ipus()  # An IPU rounds each micro-batch's product, and counts by the tensor.
-        self._multipliers: list[Callable[..., tf.Tensor] | None] = []
+        on_a_cpu = not arithmetic.is_the_ipus()  # The IPU's arithmetic counts lost values by the tensor.
+        self._is_product: list[bool] = []
         terms, term_specs, factors = [], [], []
         for gradient, spec in zip(map(sparse.dense, gradients), specs):
             plain_sum = method is Method.SUM and spec.dtype == tf.float32
-            found = products.factors(gradient, count, float16=on_a_cpu) if plain_sum else []
-            narrow = gradient.dtype == tf.float16
-            multiply = functools.partial(products.total_of_float16, count) if narrow else products.total
-            self._multipliers.append(multiply if found else None)
+            found = products.factors(gradient, count) if plain_sum else []
+            self._is_product.append(bool(found))
             factors += found
             if not found:
                 terms.append(gradient)
@@ -46,7 +43,7 @@ class Totals:
 
     def from_window(self, sums: Sequence[tf.Tensor], rows: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         summed, factors = iter(self._sums.split(sums)), iter(self._factors.split(rows))
-        return [multiply(next(factors), next(factors)) if multiply else next(summed) for multiply in self._multipliers]
+        return [products.total(next(factors), next(factors)) if each else next(summed) for each in self._is_product]
 
 
 class _Bundles:
