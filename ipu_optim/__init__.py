@@ -15,7 +15,7 @@ from ipu_optim.backend import api as _api
 from ipu_optim.backend import backend, install
 from ipu_optim.errors import BackendError, ConfigError, ConfigWarning, IpuWarning, WorkerError
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 _FACTORIES = (
     *("adafactor", "adagrad", "adam", "adaml", "adamw", "lamb", "lars", "lion", "muon", "nadam", "rmsprop"),

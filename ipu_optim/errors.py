@@ -50,13 +50,18 @@ class IpuWarning(UserWarning):
     """The program runs, but is likely to fail or to train wrongly on an IPU."""
 
 
+def printable(text: str) -> str:
+    """Return a message without passwords, and with escapes for the bytes of a path that are not UTF-8."""
+    return passwords.hidden_in_prose(text.encode(errors="backslashreplace").decode())
+
+
 def shortened(message: str) -> str:
     """Return a message without passwords, and without the middle of whatever a config has made too long in it."""
 
     def cut(text: str, limit: int) -> str:
         return text if len(text) <= limit else f"{text[: limit // 2 - 2]}...{text[2 - limit // 2 :]}"
 
-    words = re.sub(r"\S+", lambda word: cut(word[0], _LONGEST_WORD), passwords.hidden_in_prose(message))
+    words = re.sub(r"\S+", lambda word: cut(word[0], _LONGEST_WORD), printable(message))
     return cut(words, _LONGEST_MESSAGE)
 
 

@@ -43,8 +43,7 @@ class OptimizerFunction(StateOwner):
             schema.refuse("outputs", names, problem)
         supplied = {name: value for name, value in zip(names, outputs) if name}
         _check_outputs(supplied, names)
-        if "outputs" in self._spec.stated:
-            check_loss(outputs, names)
+        check_loss(outputs, names)
         loss = supplied.pop("loss")
         optimizer = StepOptimizer(self._state, supplied, in_pipeline=True)
         return api().pipelining_ops.OptimizerFunctionOutput(optimizer, loss)

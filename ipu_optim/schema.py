@@ -71,25 +71,31 @@ def options_of(cls: type) -> tuple[Option, ...]:
 
 
 class _WithoutPasswords(reprlib.Repr):
+    """Hides only what it shows: a value may be too large to walk, or hold itself."""
+
     def repr1(self, x: Any, level: int) -> str:
         if isinstance(x, Mapping):  # Any but a plain dict would be spelled out by its own repr.
-            return self.repr_dict(dict(x), level)
+            return self.repr_dict({key: _shown(item, key) for key, item in x.items()}, level)
         return super().repr1(passwords.hidden(x) if isinstance(x, str) else x, level)
 
 
-def brief(value: object) -> str:
-    """Return a value's repr, with no password, and cut to a length that suits a message."""
+def _shown(value: object, key: object) -> object:
+    return passwords.MASK if passwords.is_secret(key) and value is not None else value
+
+
+def brief(value: object, key: object = "") -> str:
+    """Return the repr of a value, perhaps of that `key`, with no secret, and cut to a length that suits a message."""
     short = _WithoutPasswords()
     short.maxstring = short.maxother = 80
     try:
-        return short.repr(value)
+        return short.repr(_shown(value, key))
     except ValueError:  # An integer with too many digits to print.
         return "..."
 
 
 def refuse(key: str, value: object, problem: str) -> NoReturn:
     """Raise the error for a bad value."""
-    raise ConfigError(f"{key}: {brief(value)} is not valid: {problem}", key=key, value=value, problem=problem)
+    raise ConfigError(f"{key}: {brief(value, key)} is not valid: {problem}", key=key, value=value, problem=problem)
 
 
 def choose(given: object, known: Collection[str]) -> str:

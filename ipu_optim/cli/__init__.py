@@ -9,7 +9,8 @@ from typing import Any, Sequence
 
 import click
 
-from ipu_optim import __version__, passwords
+from ipu_optim import __version__
+from ipu_optim.errors import printable
 
 
 def _commands() -> Sequence[click.Command]:
@@ -23,7 +24,7 @@ class _Group(click.Group):
         try:
             return super().invoke(context)
         except click.ClickException as error:  # Click quotes a stray argument, as in `--set tune.storage URL`.
-            shown = passwords.hidden_in_prose(error.format_message())
+            shown = printable(error.format_message())
             if shown == error.format_message():
                 raise
             kind = click.UsageError if isinstance(error, click.UsageError) else click.ClickException

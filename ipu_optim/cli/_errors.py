@@ -9,8 +9,8 @@ from typing import Any, Iterator
 
 import click
 
-from ipu_optim.errors import BackendError, ConfigError, WorkerError
-from ipu_optim.training.errors import Interrupted, TrainingError, printable
+from ipu_optim.errors import BackendError, ConfigError, WorkerError, printable
+from ipu_optim.training.errors import Interrupted, TrainingError
 
 
 @contextlib.contextmanager

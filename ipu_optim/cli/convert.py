@@ -8,7 +8,6 @@ from typing import Any
 
 import click
 
-from ipu_optim import passwords
 from ipu_optim.cli._errors import show_warning, user_errors
 from ipu_optim.cli._source import load_source, source_options
 
@@ -27,15 +26,13 @@ def convert(output: str | None, **source: Any) -> None:
                 f"{output} is being read, and its other settings would be lost. Pick another name."
             )
         loaded = load_source(**source)
-        config = loaded.to_config()
-        shown = passwords.hidden_in_data(config)
-        has_password = yaml_text.dump(shown) != yaml_text.dump(config)
+        whole, shown = yaml_text.dump(loaded.to_config(with_secrets=True)), yaml_text.dump(loaded.to_config())
         for message in loaded.warnings:
             show_warning(message)
         if output:
-            Path(output).touch(0o600 if has_password else 0o666)
-            Path(output).write_text(yaml_text.dump(config), encoding="utf-8")
+            Path(output).touch(0o666 if shown == whole else 0o600)
+            Path(output).write_text(whole, encoding="utf-8")
             return
-        if has_password:
-            show_warning(f"A password is shown as {passwords.MASK}. --output writes a file that keeps it.")
-        click.echo(yaml_text.dump(shown), nl=False)
+        if shown != whole:
+            show_warning("A password is shown as ***. --output writes a file that keeps it.")
+        click.echo(shown, nl=False)

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ipu_optim import passwords
 from ipu_optim.cli._errors import user_errors
 from ipu_optim.cli._source import load_source, source_options
 
@@ -72,7 +71,7 @@ def explain(steps: list[int] | None, plot: str | None, as_json: bool, **source: 
 def _summary(loaded: Loaded, curve: Curve | None, steps: list[int]) -> dict[str, Any]:
     return {
         "dialect": loaded.dialect,
-        "config": passwords.hidden_in_data(loaded.to_config()),
+        "config": loaded.to_config(),
         "steps": steps,
         "learning_rates": [loaded.function.learning_rate_at(step) if curve else None for step in steps],
         "warnings": [*loaded.warnings, *loaded.trainer_only],

@@ -62,8 +62,8 @@ class Table(Dict[Any, Any]):
 
     def add(self, key: Any, value: Any, place: Place) -> None:
         if key in self and not is_comment(key) and not _same(value, self[key], place.source):
-            first = f"to {brief(self[key])} on line {self.lines[key]}"
-            place.fail(f"{key} is set twice: {first}, and here to {brief(value)}. Keep one of them.")
+            first = f"to {brief(self[key], key)} on line {self.lines[key]}"
+            place.fail(f"{key} is set twice: {first}, and here to {brief(value, key)}. Keep one of them.")
         self[key] = value
         self.lines[key] = place.line
 

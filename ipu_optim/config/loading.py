@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Iterable, NamedTuple
 
-from ipu_optim import optimizers, registry, schema  # noqa: F401  (importing the optimizers registers them)
+from ipu_optim import optimizers, passwords, registry, schema  # noqa: F401  (importing the optimizers registers them)
 from ipu_optim.config.detection import check_native
 from ipu_optim.config.dialects import DIALECTS
 from ipu_optim.config.document import KeyPath, Place, lookup, normalize_key
@@ -33,9 +33,10 @@ class Loaded(NamedTuple):
     trainer_only: list[str]
     """Warnings that hold only where the function is used without the training commands."""
 
-    def to_config(self) -> dict[str, Any]:
+    def to_config(self, *, with_secrets: bool = False) -> dict[str, Any]:
         """Return the whole config in the native form."""
-        return {**_tidy(self.function.to_config()), **self.sections}
+        sections = self.sections if with_secrets else passwords.hidden(self.sections)
+        return {**_tidy(self.function.to_config()), **sections}
 
 
 def load(source: Source, settings: Iterable[str] = (), **arguments: Any) -> Loaded:
@@ -95,8 +96,6 @@ def _function(translation: Translation, warnings: list[str]) -> OptimizerFunctio
     if not isinstance(name, str):
         schema.refuse("optimizer", name, "give a name, such as adam, and put its options beside it.")
     name = name.strip()
-    if translation.dialect != "native":  # Stated, the loss's position is checked against the last stage.
-        options.setdefault("outputs", ("loss",))
     accepted = {normalize_key(o.name): o.name for o in (*schema.options_of(Options), *registry.own_options(name))}
     for key in _left_behind(translation, accepted):
         del options[key]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Iterable, Mapping, NamedTuple
 
-from ipu_optim import passwords, schema
+from ipu_optim import schema
 from ipu_optim.config.document import Document, KeyPath, Place, find_key, lookup, normalize_key
 from ipu_optim.config.formats import yaml_text
 
@@ -19,7 +19,7 @@ class Setting(NamedTuple):
     def parse(cls, text: str) -> Setting:
         key, equals, value = text.partition("=")
         keys = tuple(part.strip() for part in key.split("."))
-        place = Place(f"--set {passwords.hidden(text)}")
+        place = Place(f"--set {schema.brief(text)}")
         if not equals or not all(keys) or "://" in key:  # The first `=` then belongs to a URL.
             place.fail("write it as key=value, as in learning_rate.initial=0.1.")
         if not value.strip():

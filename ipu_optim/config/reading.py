@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import codecs
+import io
 import json
 import os
 import re
 from pathlib import Path
 from typing import Any, Callable, Mapping, Union
+
+from bs4 import UnicodeDammit
 
 from ipu_optim.config.document import MAX_BYTES, Document, Place
 from ipu_optim.config.formats import json_text, toml_text, yaml_text
@@ -16,18 +18,13 @@ from ipu_optim.schema import brief
 
 Source = Union[str, "os.PathLike[str]", Mapping[str, Any]]
 
-_PARSERS = {
+_PARSERS: dict[str, Callable[[str, str], Any]] = {
     **dict.fromkeys([".yaml", ".yml"], yaml_text.parse),
     **dict.fromkeys([".json", ".jsonc"], json_text.parse),
     ".toml": toml_text.parse,
 }
-_PASTED = (
-    (r"\r+\n?", "\n"),
-    (r"\A\ufeff+|\u200b|(?<!\x1a)\x1a+\Z", ""),
-    (r"\A(\s*)```\w*\n(.*\n)```\s*\Z", r"\1\n\2"),
-    (r"\xa0", " "),
-)
-"""What comes along when a config is copied between systems, or from a web page. Lines keep their numbers."""
+_INVISIBLE = str.maketrans("\xa0", " ", "\ufeff\u200b\x1a")
+"""Characters that pasted text brings along. YAML would take them for a part of a key, and so lose its indentation."""
 
 
 def read(source: Source) -> Document:
@@ -37,7 +34,7 @@ def read(source: Source) -> Document:
     if not isinstance(source, (str, os.PathLike)):
         raise ConfigError(f"A config is a file's path or a mapping; got {brief(source)}.")
     name = os.fspath(source)
-    text = _text(_contents(name), name)
+    text = _text(_contents(name))
     tree = _parser(name, text)(text, name)
     if tree is None:
         Place(name).fail("the file is empty. Start with 'optimizer: adam' and 'learning_rate: 0.001'.")
@@ -63,28 +60,9 @@ def _contents(name: str) -> bytes:
     return raw
 
 
-def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    """Read a byte that is no UTF-8 as Windows editors mean it when they save as ANSI."""
-    if not isinstance(error, UnicodeDecodeError) or error.encoding != "utf-8":
-        raise error
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error("ipu_optim.cp1252", _as_windows_1252)
-
-
-def _text(raw: bytes, name: str) -> str:
-    try:
-        text = raw.decode(json.detect_encoding(raw), "ipu_optim.cp1252")
-    except UnicodeDecodeError as error:
-        Place(name).fail(f"it starts as {error.encoding} text, but does not go on so. Save it as UTF-8.")
-    for pattern, replacement in _PASTED:
-        text = re.sub(pattern, replacement, text, flags=re.DOTALL)
-    control = re.search(r"[\x00-\x08\x0b\x0e-\x1f]", text)
-    if control:
-        place = Place(name, text.count("\n", 0, control.start()) + 1)
-        place.fail(f"it has the control character {control[0]!r}. A config is YAML, JSON or TOML text.")
-    return text
+def _text(raw: bytes) -> str:
+    decoded = UnicodeDammit(raw, user_encodings=[json.detect_encoding(raw), "windows-1252"]).unicode_markup
+    return io.StringIO(decoded, newline=None).read().translate(_INVISIBLE)
 
 
 def _parser(name: str, text: str) -> Callable[[str, str], Any]:

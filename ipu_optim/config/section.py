@@ -64,7 +64,7 @@ class Section:
         for key, value in self.data.items():
             first = self._spelling.setdefault(normalize_key(key), key)
             if first != key and not is_comment(key) and schema.key_of(self.data[first]) != schema.key_of(value):
-                both = f"{first}: {schema.brief(self.data[first])} and {key}: {schema.brief(value)}"
+                both = f"{first}: {schema.brief(self.data[first], key)} and {key}: {schema.brief(value, key)}"
                 self.place(first).fail(f"{self.name(first)} is set twice, as {both}. Keep one of them.")
 
     def __contains__(self, key: str) -> bool:
@@ -154,7 +154,7 @@ class Section:
     def refuse(self, key: str, problem: str) -> NoReturn:
         value = self.raw(key) if key in self or key not in self._declared else self._declared[key][1]
         default = "" if self.mentions(key) else " (the default)"
-        message = f"{self.name(key)}: {schema.brief(value)}{default} is not valid: {problem}"
+        message = f"{self.name(key)}: {schema.brief(value, key)}{default} is not valid: {problem}"
         self.place(key).fail(message, key=self.name(key), value=value, problem=problem)
 
     def missing(self, key: str, fix: str) -> NoReturn:
@@ -166,7 +166,7 @@ class Section:
 
     def warn(self, key: str, problem: str) -> None:
         """Warn of a key by its name and value. `problem` goes on from there."""
-        value = f": {schema.brief(self.raw(key))}" if key in self else ""
+        value = f": {schema.brief(self.raw(key), key)}" if key in self else ""
         self._warnings.append(self.place(key).says(f"{self.name(key)}{value} {problem}"))
 
     def note(self, message: str) -> None:

@@ -19,8 +19,6 @@ Builder = Callable[..., tf.compat.v1.train.Optimizer]
 DECAY_OPTIONS = ("weight_decay", "exclude_from_weight_decay")
 """A builder that has these parameters is given the common options, and decays the weights itself."""
 _RESERVED = ("optimizer", "dialect", "key", "base")
-_YIELDING = ("groups", "skip_norm", "decoupled_decay", "decay_with_rate", "l2_regularization")
-"""Builders could have parameters of these names before they were common options. Theirs take precedence."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,8 +40,7 @@ class Algorithm:
     def all_options(self) -> tuple[schema.Option, ...]:
         """The rate, the algorithm's own options, and the other common ones."""
         rate, *common = schema.options_of(Options)
-        own = {option.name for option in self.own_options}
-        return (rate, *self.own_options, *(option for option in common if option.name not in own))
+        return (rate, *self.own_options, *common)
 
 
 def _inspect(name: str, builder: Builder) -> tuple[tuple[schema.Option, ...], tuple[str, ...]]:
@@ -53,7 +50,7 @@ def _inspect(name: str, builder: Builder) -> tuple[tuple[schema.Option, ...], tu
         raise TypeError(f"The builder of {name!r} must take the learning rate, then each option by its name.")
     hints = get_type_hints(builder, include_extras=True) if inspect.isfunction(builder) else {}
     docs = dict(re.findall(r"^ {4}(\w+): (.*(?:\n {5,}.*)*)", inspect.getdoc(builder) or "", re.MULTILINE))
-    taken = {*_RESERVED, *(o.name for o in schema.options_of(Options))} - set(_YIELDING)
+    taken = {*_RESERVED, *(o.name for o in schema.options_of(Options))}
     own = []
     for p in parameters[1:]:
         if p.name == "weight_decay" and p.default not in (p.empty, 0):

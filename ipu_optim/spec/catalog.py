@@ -1,8 +1,10 @@
-"""The algorithms that are known by name: those that were registered, and those of other packages."""
+"""The algorithms that are known by name. A user's, registered or from an entry point, wins over a built-in one."""
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
+import sys
 from typing import Any, Callable, Mapping
 
 from ipu_optim import schema
@@ -10,18 +12,18 @@ from ipu_optim.errors import ConfigError
 from ipu_optim.spec.algorithm import Algorithm, Builder
 
 _ENTRY_POINTS = "ipu_optim.optimizers"
-_RESERVED = ("adagrad", "adam", "adaml", "adamw", "lamb", "lars", "nadam", "rmsprop", "sgd", "sgdm")
-"""The first release's names. Any other was free for users to take, so a later built-in gives way to theirs."""
 _algorithms: dict[str, Algorithm] = {}
-_giving_way: dict[str, Algorithm] = {}
 
 
 def add(name: str, builder: Builder) -> Algorithm:
-    table = _giving_way if is_built_in(builder) and name not in _RESERVED else _algorithms
-    taken = table.get(name.lower())
-    if taken and _origin(taken.builder) != _origin(builder):  # The same definition may run again, as in a notebook.
-        raise ValueError(f"{name!r} is already registered, by {taken.builder.__module__}. Choose another name.")
-    algorithm = table[name.lower()] = Algorithm.of(name.lower(), builder)
+    key = name.lower()
+    algorithm = Algorithm.of(key, builder)
+    # The same definition may run again, as in a notebook.
+    if not _is_users(key) or _origin(_algorithms[key].builder) == _origin(builder):
+        _algorithms[key] = algorithm
+    elif not is_built_in(builder):
+        owner = _algorithms[key].builder.__module__
+        raise ValueError(f"{name!r} is already registered, by {owner}. Choose another name.")
     return algorithm
 
 
@@ -31,21 +33,24 @@ def is_built_in(builder: Builder) -> bool:
 
 def find(name: str) -> Algorithm:
     key = str(name).lower()
-    if key not in _algorithms and key in _plugins():
+    if not _is_users(key) and key in _plugins():
         _load(key, _plugins()[key])
-    found = _algorithms.get(key) or _giving_way.get(key)
-    if found is None:
+    if key not in _algorithms:
         schema.refuse("optimizer", name, schema.choose(name, names()))
-    return found
+    return _algorithms[key]
 
 
 def names() -> list[str]:
-    return sorted({*_algorithms, *_giving_way, *_plugins()})
+    return sorted({*_algorithms, *_plugins()})
 
 
 def loaded() -> list[Algorithm]:
-    """Return the algorithms that are imported already, but for those that the first release did not have."""
+    """Return the algorithms that are imported already."""
     return [_algorithms[name] for name in sorted(_algorithms)]
+
+
+def _is_users(key: str) -> bool:
+    return key in _algorithms and not is_built_in(_algorithms[key].builder)
 
 
 def _origin(function: Callable[..., Any]) -> tuple[str, str]:
@@ -53,6 +58,12 @@ def _origin(function: Callable[..., Any]) -> tuple[str, str]:
 
 
 def _plugins() -> Mapping[str, importlib.metadata.EntryPoint]:
+    return _plugins_on(tuple(sys.path))
+
+
+@functools.lru_cache(maxsize=1)
+def _plugins_on(path: tuple[str, ...]) -> Mapping[str, importlib.metadata.EntryPoint]:
+    """This reads the metadata of every installed package, so it is repeated only when `sys.path` has changed."""
     points: Any = importlib.metadata.entry_points()
     group = points.select(group=_ENTRY_POINTS) if hasattr(points, "select") else points.get(_ENTRY_POINTS, ())
     return {point.name.lower(): point for point in group}
@@ -65,7 +76,7 @@ def _load(name: str, point: importlib.metadata.EntryPoint) -> None:
     except Exception as error:
         problem = f"its entry point, {point.value}, does not load ({error!r}). Reinstall its package."
         raise ConfigError(f"optimizer: {name!r} cannot be used: {problem}", key="optimizer") from error
-    if name not in _algorithms:
+    if not _is_users(name):
         if not callable(target):
             schema.refuse("optimizer", name, f"its entry point, {point.value}, registers no such name.")
         _algorithms[name] = getattr(target, "_algorithm", None) or Algorithm.of(name, target)  # It may be a factory.

@@ -111,7 +111,7 @@ class Options(schema.Settings):
     )
     stall_after: Count = option(50, "Report each time that this many more updates in a row were skipped.")
     gradient_accumulation_count: Optional[Count] = option(
-        None, "Micro-batches per update and replica. Unset, the gradient is used as it was accumulated."
+        None, "Micro-batches per update and replica. Unset, the pipeline's."
     )
     reduction: Literal["mean", "sum"] = option("mean", "Whether those micro-batches are averaged or summed.")
     gradient_dtype: Any = option(

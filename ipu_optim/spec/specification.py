@@ -22,8 +22,6 @@ class Spec:
     own_values: Mapping[str, Any]
     """Those of the algorithm's own options."""
     options: Options
-    stated: frozenset[str] = frozenset()
-    """The options that were given, even at their defaults. That decides warnings only, and is no part of the value."""
 
     @classmethod
     def parse(cls, algorithm: Algorithm, given: Mapping[str, Any]) -> Spec:
@@ -32,7 +30,7 @@ class Spec:
         options = Options.resolve({**values, "groups": ()})
         resolved = MappingProxyType(changing.resolved(own, options.length))
         values["learning_rate"] = options.learning_rate  # Or each group would parse the schedule again.
-        return cls(algorithm, resolved, replace(options, groups=groups.parse(algorithm, own, values)), frozenset(given))
+        return cls(algorithm, resolved, replace(options, groups=groups.parse(algorithm, own, values)))
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Spec:
@@ -42,7 +40,7 @@ class Spec:
 
     def of(self, group: Group | None) -> Spec:
         """Return what applies to a group's weights. None stands for the rest."""
-        return Spec(group.algorithm, group.own_values, group.options, frozenset(group.stated)) if group else self
+        return Spec(group.algorithm, group.own_values, group.options) if group else self
 
     @property
     def algorithms(self) -> list[Algorithm]:

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from ipu_optim import _compat, schema
-from ipu_optim.errors import ConfigWarning, IpuWarning
+from ipu_optim.errors import IpuWarning
 from ipu_optim.spec.options import Options
 from ipu_optim.step.gradients import Gradients
 from ipu_optim.targets import Accumulation
@@ -37,7 +37,7 @@ def divisor(options: Options, how: Accumulation) -> Any:
     """Return what an accumulated gradient is divided by, to be the mean or the sum that the options ask for."""
     if options.reduction == "sum":
         return 1 if how.method == "SUM" else 1 / _number(how.count)
-    return multiple(how) if options.gradient_accumulation_count or how.by_keras else 1  # Else it is used as it comes.
+    return multiple(how)
 
 
 def for_exchange(gradients: Gradients, options: Options, how: Accumulation) -> tuple[Gradients, Any]:
@@ -55,7 +55,7 @@ def for_exchange(gradients: Gradients, options: Options, how: Accumulation) -> t
     return gradients._replace(values=values), multiple(how)
 
 
-def warn_of_sums(options: Options, outside: Accumulation, dtypes: set[tf.DType], *, expects_mean: bool) -> None:
+def warn_of_sums(outside: Accumulation, dtypes: set[tf.DType]) -> None:
     """`dtypes` are those of the accumulators."""
     if outside.method != "SUM" or (not tf.is_tensor(outside.count) and outside.count == 1):
         return
@@ -64,13 +64,6 @@ def warn_of_sums(options: Options, outside: Accumulation, dtypes: set[tf.DType],
         message = "Micro-batches are summed in float16 accumulators, which overflow long before their mean would. "
         message += _SUMS_IN_KERAS if outside.by_keras else fix
         warnings.warn(message, IpuWarning, stacklevel=2)
-    has_count = options.gradient_accumulation_count or (outside.by_keras and outside.count is not None)
-    if expects_mean and options.reduction == "mean" and not (has_count or options.weighted):
-        message = (
-            "Micro-batches are summed, and the factory has no gradient_accumulation_count to divide by, so the update "
-            "is that of their sum. Give the factory the count, or say reduction='sum' if that is meant."
-        )
-        warnings.warn(message, ConfigWarning, stacklevel=2)
 
 
 def _number(count: Any) -> Any:

@@ -21,18 +21,13 @@ def apply_gradients(
     supplied: Supplied,
     global_step: tf.Variable | None,
     around: Surroundings,
-    *,
-    expects_mean: bool = False,
 ) -> tf.Operation:
-    """With `expects_mean`, the adapter promises the mean over micro-batches even if no option asks for it."""
     step, options, outside = state.step(), state.spec.options, around.accumulation
     pairs = list(grads_and_vars)
     given = gradients.collected(pairs, options, step.carrier)
     if outside:
         dtypes = {gradient.dtype for gradient, _ in pairs if gradient is not None}
-        accumulation.warn_of_sums(
-            options, outside, dtypes, expects_mean=expects_mean or "reduction" in state.spec.stated
-        )
+        accumulation.warn_of_sums(outside, dtypes)
     count = 1 if outside else options.gradient_accumulation_count or 1
     synchronous = around.synchronous_replicas
     engine = replicas.current(around.target, synchronous, given.weights, step.counters.metrics["applied_steps"])

@@ -106,9 +106,6 @@ def group_of(weight: tf.Variable, groups: Sequence[Group]) -> Group | None:
 def _positions(weights: Sequence[tf.Variable], groups: Sequence[Group]) -> dict[Group | None, list[int]]:
     """Return where the weights of each group are, if it has any: first the rest, then the groups in their order."""
     found: dict[Group | None, list[int]] = {group: [] for group in (None, *groups)}
-    for group in groups:
-        for pattern in group.patterns:  # One that needs a process of its own gets one for all names.
-            patterns.matching([variables.name_of(weight) for weight in weights], pattern, f"{group.key}.match")
     for position, weight in enumerate(weights):
         found[group_of(weight, groups)].append(position)
     return {group: positions for group, positions in found.items() if positions}

@@ -24,7 +24,7 @@ class Accumulation(NamedTuple):
     method: str | None = None
     shards_state: bool = False
     by_keras: bool = False
-    """A Keras optimizer steps over the mean even if its factory was not told the count."""
+    """Whether a Keras model accumulates, whose settings a message must then name."""
 
 
 class Target(abc.ABC):

@@ -34,7 +34,7 @@ class Clock(NamedTuple):
 
     @classmethod
     def of(cls, record: Record) -> Clock:
-        """The first release stored no clock, but its position tells how large the steps were."""
+        """Version 0.1 stored no clock, but its position tells how large the steps were."""
         if record.clock:
             return cls(*(record.clock[field] for field in cls._fields))
         return cls.new(record.num_examples, round(record.position / record.step))

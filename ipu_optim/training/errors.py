@@ -7,8 +7,6 @@ import os
 import re
 import signal
 
-from ipu_optim import passwords
-
 _UNWRITABLE = (
     *map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)),
     "database or disk is full",
@@ -25,11 +23,6 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, message: str, number: int = signal.SIGINT) -> None:
         super().__init__(message)
         self.signal = number
-
-
-def printable(text: str) -> str:
-    """Return a message without passwords, and with escapes for the bytes of a path that are not UTF-8."""
-    return passwords.hidden_in_prose(text.encode(errors="backslashreplace").decode())
 
 
 def is_unwritable(message: str) -> bool:

@@ -16,7 +16,8 @@ import tensorflow as tf
 from rich import progress
 from rich.console import Console
 
-from ipu_optim.training.errors import TrainingError, printable, reason
+from ipu_optim.errors import printable
+from ipu_optim.training.errors import TrainingError, reason
 from ipu_optim.training.storage.files import make_folder, replace_text
 
 _WRITE_ERRORS = (OSError, tf.errors.OpError, UnicodeDecodeError)

@@ -107,6 +107,9 @@ def load(source: Source, settings: Iterable[str] = (), steps: int | None = None)
         config = with_sections({**translation.options, **translation.sections})
         for setting in later:
             config = with_sections(apply_settings(config, [setting]))
+        for key, value in config["task"].items():
+            if passwords.is_masked(value, key):
+                raise ConfigError(f"task.{key} has a mask in place of its password. Give it with --set task.{key}=...")
         beside = [Path(translation.source).parent] if translation.source else []
         config["task"]["name"] = task.anchor(config["task"]["name"], [*beside, Path.cwd()])
     trainer = config["trainer"]
@@ -146,13 +149,13 @@ def trainer_options(config: Mapping[str, Any]) -> TrainerOptions:
 
 
 def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Return a config as dotted keys and plain data, without what differs from one machine to the next."""
+    """Return a config as dotted keys and plain data, for storing: without secrets, or this machine's folders."""
     flat = {}
     for key, value in config.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and not passwords.is_secret(key):
             flat.update(flattened(value, f"{prefix}{key}."))
         else:
-            flat[f"{prefix}{key}"] = _plain(value)
+            flat[f"{prefix}{key}"] = passwords.hidden(_plain(value), key)
     if not prefix and "task.name" in flat:
         flat["task.name"] = os.path.basename(flat["task.name"])
     return flat
@@ -160,7 +163,7 @@ def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     """Say how two flattened configs differ, in anything but a password."""
-    before, now = passwords.hidden_in_data(before), passwords.hidden_in_data(now)
+    before = flattened(before)  # An older version may have stored secrets.
     keys = [key for key in {**before, **now} if before.get(key) != now.get(key)]
     return "; ".join(f"{key} was {before.get(key, 'unset')} and is {now.get(key, 'unset')}" for key in keys)
 

@@ -104,7 +104,7 @@ class Binding:
         supplied = {"learning_rate": self.rate_at(self.iterations)}
         if self._state.spec.reads_more_than_the_rate:
             supplied["global_step"] = tf.convert_to_tensor(self.iterations)
-        done = applying.apply_gradients(self._state, pairs, supplied, self.iterations, around, expects_mean=True)
+        done = applying.apply_gradients(self._state, pairs, supplied, self.iterations, around)
         self.saved.after_update()
         self._last_weights = [_compat.unwrap(weight) for _, weight in pairs]
         return done

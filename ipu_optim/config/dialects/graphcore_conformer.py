@@ -52,10 +52,11 @@ def translate(config: Section, request: Request) -> dict[str, Any]:
         **_OPTIMIZERS.get(name or "", {}),
         "loss_scale": config.take("loss_scale"),
         "replicas": config.take("replica"),
+        "reduction": "sum",
     }
     # A mapping without `lr` describes only the optimizer function. Its program has the rate and the count.
     if "lr" in config or "gradient_accumulation_count" in config:
-        options.update(gradient_accumulation_count=config.take("gradient_accumulation_count"), reduction="sum")
+        options["gradient_accumulation_count"] = config.take("gradient_accumulation_count")
     if not request.has_rate:
         options.update(_rate(config))
     _warn_of_scaling(config, name)

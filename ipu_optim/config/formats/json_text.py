@@ -6,8 +6,8 @@ import json
 import re
 from typing import Any, Iterator
 
-from ipu_optim import passwords
 from ipu_optim.config.document import MAX_DEPTH, Place, Table, too_deep
+from ipu_optim.schema import brief
 
 _STRING = r'"(?:[^"\\\n]|\\.)*"?'
 _COMMENT = re.compile(rf"({_STRING})|(?://|#)[^\n]*|/\*(?s:.*?)(\*/|\Z)")
@@ -26,12 +26,11 @@ def parse(written: str, source: str) -> Any:
     try:
         tree = json.loads(text, object_pairs_hook=_Pairs)
     except json.JSONDecodeError as error:
-        line = written.split("\n")[error.lineno - 1]  # With its comments, since a URL out of quotes looks like one.
-        shown = passwords.hidden(line, start=error.colno - 1)
-        found = (shown if passwords.spans(line) else text[error.pos :].split("\n", 1)[0]).strip()[:40]
-        where = f"before {found!r}" if found else "at the end of the line"
+        found = brief(written.split("\n")[error.lineno - 1].strip())
         problem = re.sub(r"( starting)? at$", "", error.msg[0].lower() + error.msg[1:])
-        Place(source, error.lineno).fail(f"this is not valid JSON: {problem} {where}. Check commas and quotes.")
+        Place(source, error.lineno).fail(
+            f"this is not valid JSON: {problem} at column {error.colno} of {found}. Check commas and quotes."
+        )
     except RecursionError:
         too_deep(Place(source))
     except ValueError:

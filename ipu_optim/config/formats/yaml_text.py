@@ -7,7 +7,6 @@ from typing import Any, Iterator, Mapping
 
 import yaml
 
-from ipu_optim import passwords
 from ipu_optim.config.document import MAX_DEPTH, MAX_VALUES, Document, Place, Table, too_deep, too_many
 from ipu_optim.schema import FLAGS, NUMBER, brief, number_in
 
@@ -22,7 +21,7 @@ _WORDS = {
 }
 
 
-def parse(text: str, source: str) -> Any:
+def parse(text: str, source: str, *, quotes_the_line: bool = True) -> Any:
     try:
         documents = list(_Builder(text, source).documents())
     except yaml.MarkedYAMLError as error:
@@ -32,7 +31,7 @@ def parse(text: str, source: str) -> Any:
             too_deep(Place(source, line + 1))
         start = error.context_mark.line if error.context_mark else line
         context = f" ({error.context} from line {start + 1})" if start < line else ""
-        found = f", at {passwords.hidden(lines[line]).strip()[:40]!r}" if lines[line].strip() else ""
+        found = f", at {brief(lines[line].strip())}" if quotes_the_line and lines[line].strip() else ""
         fix = "Indent with spaces, not tabs." if re.match(r" *\t", lines[line]) else "Check indentation and quotes."
         Place(source, line + 1).fail(f"this is not valid YAML: {error.problem}{context}{found}. {fix}")
     except (yaml.YAMLError, UnicodeError) as error:
@@ -153,5 +152,5 @@ class _Builder:
 
 
 def parse_value(text: str, source: str) -> Any:
-    """Read one value as the command line gives it."""
-    return Document.of(parse(text, source), source).data
+    """Read one value as the command line gives it. `source` shows it already, with any secret masked."""
+    return Document.of(parse(text, source, quotes_the_line=False), source).data

@@ -15,7 +15,6 @@ from typing import Any, Iterator, Mapping, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from ipu_optim import passwords
 from ipu_optim.training.errors import TrainingError, reason
 from ipu_optim.training.storage.files import check_links, is_broken_link, remove, sync
 
@@ -105,7 +104,6 @@ class Checkpoints:
         """Write a checkpoint, and only then remove those that are neither among the newest nor the best."""
         path = self._folder / f"step-{record.step:08d}"
         partial = path.with_name(f".partial-{path.name}")
-        record = record._replace(config=passwords.hidden_in_data(record.config))
         values = {VERSION_KEY: FORMAT_VERSION, _RECORD_KEY: json.dumps(record._asdict()), **variables}
         try:
             partial.mkdir(parents=True)

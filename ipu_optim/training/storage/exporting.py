@@ -11,7 +11,7 @@ import numpy as np
 import safetensors.numpy
 
 from ipu_optim.training.errors import TrainingError
-from ipu_optim.training.storage.files import make_folder, partial_beside, sync
+from ipu_optim.training.storage.files import make_folder, written_whole
 
 Tensors = Mapping[str, np.ndarray]
 
@@ -21,13 +21,11 @@ def write(path: Path, tensors: Tensors, step: int) -> None:
     target = path.resolve()
     try:
         make_folder(target.parent)
-        with partial_beside(target) as partial:
+        with written_whole(target) as partial:
             if path.suffix.lower() == ".npz":
                 _write_npz(partial, tensors)
             else:
                 partial.write_bytes(_as_safetensors(tensors, step))
-            sync(partial)
-            partial.replace(target)
     except OSError as error:
         raise TrainingError(f"{path} could not be written: {error.strerror}. Choose another place.") from error
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import shutil
-import socket
+import tempfile
 from pathlib import Path
-from typing import Iterator
+from typing import Callable, Iterator
+
+import filelock
 
 from ipu_optim.training.errors import TrainingError
 
@@ -17,15 +18,11 @@ from ipu_optim.training.errors import TrainingError
 def locked(folder: Path) -> Iterator[None]:
     """Create a folder and hold it. The system lets go when the process ends, however it ends."""
     make_folder(folder)
-    with open(folder / ".lock", "a+b", buffering=0) as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            file.seek(0)
-            owner = file.read().decode(errors="replace") or "another process"
-            raise TrainingError(f"{folder} is in use by {owner}. Stop that run, or choose another folder.") from None
-        file.truncate(0)
-        file.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
+    try:
+        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise TrainingError(f"{folder} is in use by another run. Stop that one, or choose another folder.") from None
+    with lock:
         yield
 
 
@@ -63,18 +60,15 @@ def sync(path: Path) -> None:
 
 
 def replace_text(path: Path, text: str) -> None:
-    """Write a file, so that a reader finds either all of the old text or all of the new."""
-    with partial_beside(path) as partial:
+    with written_whole(path) as partial:
         partial.write_text(text, encoding="utf-8")
-        sync(partial)
-        partial.replace(path)
 
 
 @contextlib.contextmanager
-def partial_beside(path: Path) -> Iterator[Path]:
-    """Yield a name for this process to write under, and leave nothing of that name behind."""
-    partial = path.with_name(f".{path.name}.{socket.gethostname()}.{os.getpid()}")
-    try:
+def written_whole(path: Path, publish: Callable[[Path, Path], None] = os.replace) -> Iterator[Path]:
+    """Yield a name to write under. A reader of `path` finds either all of the old file or all of the new."""
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
+        partial = Path(folder, path.name)
         yield partial
-    finally:
-        partial.unlink(missing_ok=True)
+        sync(partial)
+        publish(partial, path)

@@ -128,7 +128,7 @@ def _is_finite(variable: tf.Variable) -> bool:
 def scored_slot(checkpoint: Checkpoint) -> str | None:
     """Name the slot from which validations took the weights' averages, if they did."""
     record = checkpoint.record
-    # The first release's records tell only by their config. A user's optimizer may have a slot of the same name.
+    # The records of version 0.1 tell only by their config. A user's optimizer may have a slot of the same name.
     if not (record.averaged or any(key.startswith("moving_average") and value for key, value in record.config.items())):
         return None
     stored = {key.rpartition("/")[2] for key in checkpoint.tensors if key.startswith(SLOTS)}

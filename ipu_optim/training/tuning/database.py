@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import random
 import re
 import sqlite3
-import time
 from pathlib import Path
 from typing import Any, Iterator
 from urllib.parse import unquote
@@ -18,11 +16,11 @@ from ipu_optim.training.errors import TrainingError, is_unwritable
 try:
     import optuna
     import sqlalchemy.exc
+    import tenacity
 except ImportError as error:
-    raise TrainingError("Tuning needs Optuna. Install this package's tune extra, or optuna itself.") from error
+    raise TrainingError("Tuning needs Optuna and Tenacity. Install this package's tune extra.") from error
 
 _ERRORS = (sqlalchemy.exc.SQLAlchemyError, optuna.exceptions.StorageInternalError)
-_ATTEMPTS = 10
 _DELIMITERS = r"[@:/?&={}!\[\].,\s]"
 """Where SQLAlchemy, Optuna or a driver may cut a password, and then quote a piece of it as a host or an option."""
 
@@ -46,16 +44,23 @@ def _open(location: str | Path) -> Any:
     if isinstance(location, Path):  # No way of quoting a path in a URL suits all versions of SQLAlchemy.
         engine["creator"] = lambda: sqlite3.connect(location, check_same_thread=False)
     url = "sqlite:///unused" if isinstance(location, Path) else location
-    attempt = 0
-    while True:
-        attempt += 1
-        try:
-            return optuna.storages.RDBStorage(url, engine_kwargs=engine)
-        except Exception as error:  # A malformed URL raises ValueError, KeyError and more, which quote it.
-            # Processes that start together race to create the tables. Other errors come before any statement.
-            if attempt == _ATTEMPTS or not any(getattr(each, "statement", None) for each in _chain(error)):
-                raise _refusal(_cause(error, location), location) from None
-        time.sleep(random.SystemRandom().uniform(0, 0.1 * attempt))  # Not seeded, so that they fall out of step.
+    try:
+        return _retrying(optuna.storages.RDBStorage, url, engine_kwargs=engine)
+    except Exception as error:  # A malformed URL raises ValueError, KeyError and more, which quote it.
+        raise _refusal(_cause(error, location), location) from None
+
+
+def _failed_in_a_statement(error: BaseException) -> bool:
+    """Processes that start together race to create the tables. Other errors come before any statement."""
+    return any(getattr(each, "statement", None) for each in _chain(error))
+
+
+_retrying = tenacity.Retrying(
+    retry=tenacity.retry_if_exception(_failed_in_a_statement),
+    wait=tenacity.wait_random_exponential(0.05, max=1),
+    stop=tenacity.stop_after_attempt(10),
+    reraise=True,
+)
 
 
 def _refusal(cause: str, location: str | Path) -> Exception:

@@ -1,6 +1,6 @@
-"""Bringing home a study that the first release stored outside its folder.
+"""Bringing home a study that version 0.1 stored outside its folder.
 
-That release put the folder's path into a URL as it was. So the path ended at a `?`, lost one of two braces, and with
+That version put the folder's path into a URL as it was. So the path ended at a `?`, lost one of two braces, and with
 SQLAlchemy 2.1 had escapes such as `%41` decoded.
 """
 
@@ -13,7 +13,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from ipu_optim.training.errors import TrainingError
-from ipu_optim.training.storage.files import partial_beside, sync
+from ipu_optim.training.storage.files import written_whole
 
 
 def fetch(database: Path, study: str) -> Path | None:
@@ -42,12 +42,10 @@ def _holds(path: Path, study: str) -> bool:
 
 
 def _copy(old: Path, new: Path) -> None:
-    with partial_beside(new) as partial:
+    # A link replaces nothing: another process may have been first, and have added trials.
+    with contextlib.suppress(FileExistsError), written_whole(new, publish=os.link) as partial:
         try:
             with contextlib.closing(sqlite3.connect(old)) as source, contextlib.closing(sqlite3.connect(partial)) as to:
                 source.backup(to)
         except sqlite3.Error as error:
             raise TrainingError(f"The study in {old} could not be copied to {new}: {error}.") from error
-        sync(partial)
-        with contextlib.suppress(FileExistsError):  # Another process was first, and may have added trials.
-            os.link(partial, new)

@@ -10,7 +10,7 @@ from typing import Any, Mapping, Optional
 
 from typing_extensions import Literal
 
-from ipu_optim import optimizers, registry, schema  # noqa: F401  (importing the optimizers registers them)
+from ipu_optim import optimizers, passwords, registry, schema  # noqa: F401  (importing the optimizers registers them)
 from ipu_optim.config.document import Place
 from ipu_optim.config.overrides import group_position
 from ipu_optim.schema import REQUIRED, Count, Positive, Steps, option, refuse
@@ -34,13 +34,33 @@ class Dimension:
         return all(key in chosen and chosen[key] in values for key, values in wanted.items())
 
     def suggest(self, trial: Any, key: str) -> Any:
-        if self.choices:  # A study stores only numbers and strings, so lists and mappings go in as JSON.
-            stored = [json.dumps(c) if isinstance(c, (list, Mapping)) else c for c in self.choices]
-            return self.choices[stored.index(trial.suggest_categorical(key, stored))]
+        if self.choices:
+            trials = trial.study.get_trials(deepcopy=False)
+            known = next((each.distributions[key] for each in trials if key in each.distributions), None)
+            # A study cannot change its choices, and one from before version 0.3 has them in clear.
+            in_clear = list(map(_storable, self.choices))
+            is_older = list(getattr(known, "choices", ())) == in_clear
+            return self.value_of(key, trial.suggest_categorical(key, in_clear if is_older else self._stored(key)))
         assert self.low is not None and self.high is not None
         if self.step and self.step.is_integer() and self.low.is_integer():
             return trial.suggest_int(key, int(self.low), int(self.high), step=int(self.step), log=self.log)
         return trial.suggest_float(key, self.low, self.high, step=self.step, log=self.log)
+
+    def value_of(self, key: str, stored: Any) -> Any:
+        """Return the value that a trial's parameter stands for."""
+        if not self.choices:
+            return stored
+        return (self.choices * 2)[[*self._stored(key), *map(_storable, self.choices)].index(stored)]
+
+    def _stored(self, key: str) -> list[Any]:
+        """Return the choices as a study holds them. One with a secret is told from the others by its position."""
+        pairs = [(_storable(choice), _storable(passwords.hidden(choice, key))) for choice in self.choices or ()]
+        return [whole if shown == whole else f"{shown} (choice {i + 1})" for i, (whole, shown) in enumerate(pairs)]
+
+
+def _storable(choice: Any) -> Any:
+    """A study stores only numbers and strings, so lists and mappings go in as JSON."""
+    return json.dumps(choice) if isinstance(choice, (list, Mapping)) else choice
 
 
 def _space(key: str, value: Any) -> dict[str, Dimension]:

@@ -69,7 +69,7 @@ def tune(
 
 
 class _Study:
-    """Each trial has the attributes `values`, `folder` and `setup`, a digest of the config around its values.
+    """Each trial has the attributes `folder` and `setup`, a digest of the config around its values.
 
     One that fails also has `error`. Optuna knows no cancelled state, so a cancelled one has failed with no error.
     """
@@ -86,7 +86,7 @@ class _Study:
         self._study = _open(options, options.storage or file, self._trainer.maximize, stack)
 
         fixed = configs.flattened(search.with_values(config, dict.fromkeys(options.space, "searched")))
-        fixed.update({key: str(each.choices) for key, each in options.space.items() if each.choices})
+        fixed.update(configs.flattened({key: str(each.choices) for key, each in options.space.items() if each.choices}))
         self._setup = hashlib.sha256(json.dumps(fixed, sort_keys=True).encode()).hexdigest()[:16]
         changes = configs.differences(self._study.user_attrs.get("config", fixed), fixed)
         scored = self._trials(TrialState.COMPLETE, TrialState.PRUNED)
@@ -95,7 +95,7 @@ class _Study:
             schema.refuse("tune.study", options.study, problem)
         if self._study.direction.name != ("MAXIMIZE" if self._trainer.maximize else "MINIMIZE"):
             schema.refuse("trainer.maximize", self._trainer.maximize, "the study has the other direction. Start anew.")
-        self._study.set_user_attr("config", passwords.hidden_in_data(fixed))
+        self._study.set_user_attr("config", fixed)
         if not scored:  # Where nothing has worked yet, the fault was likely not in the values, and may be mended now.
             self._study.set_user_attr("forgiven", [trial.number for trial in self._trials(TrialState.FAIL)])
 
@@ -134,7 +134,7 @@ class _Study:
             values = self._sample(trial)
             twin = next((t for t in self._counted() if t.state.is_finished() and t.params == trial.params), None)
             folder = (twin or trial).user_attrs.get("folder") or self._new_folder(trial.number)
-            for key, value in {"setup": self._setup, "values": values, "folder": folder}.items():
+            for key, value in {"setup": self._setup, "folder": folder}.items():
                 trial.set_user_attr(key, value)
             if twin:
                 if twin.state == TrialState.FAIL:
@@ -144,7 +144,7 @@ class _Study:
             else:
                 result = self._train(trial, values, self._folder / folder, request)
             shutil.rmtree(self._claim(trial.number), ignore_errors=True)
-        shown = passwords.hidden_in_data(values)
+        shown = passwords.hidden(values)
         described = "  ".join(f"{key} {f'{v:.4g}' if isinstance(v, float) else v}" for key, v in shown.items())
         self._display.say(f"trial {trial.number}  {described}: {result}")
 
@@ -153,12 +153,13 @@ class _Study:
         if not complete:
             return None
         trial = (max if self._trainer.maximize else min)(complete, key=lambda each: each.value)
-        values = trial.user_attrs["values"]
+        space = self._options.space
+        values = {key: space[key].value_of(key, trial.params[key]) for key in space if key in trial.params}
         config = search.with_values(self._config, values)
         plain = schema.plain({**config, "task": {**config["task"], "name": _importable(config["task"]["name"])}})
         heading = f"# Trial {trial.number}: {self._trainer.score} {trial.value:.6g}\n"
         whole = json.loads(json.dumps(plain, default=str))
-        text = yaml_text.dump(passwords.hidden_in_data(whole))
+        text = yaml_text.dump(passwords.hidden(whole))
         if text != yaml_text.dump(whole):
             heading += f"# A password is written as {passwords.MASK}. Give that value again with --set.\n"
         replace_text(self._folder / "best.yaml", heading + text)
@@ -239,7 +240,7 @@ class _Study:
 
 
 def _is_at_fault(failed: Any) -> bool:
-    """Studies of the first release also hold trials that failed for lack of room."""
+    """Studies of version 0.1 also hold trials that failed for lack of room."""
     return "error" in failed.user_attrs and not is_unwritable(failed.user_attrs["error"])
 
 

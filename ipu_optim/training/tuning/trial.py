@@ -18,8 +18,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Callable, Mapping, NamedTuple
 
-from ipu_optim.errors import ConfigError
-from ipu_optim.training.errors import TrainingError, printable
+from ipu_optim.errors import ConfigError, printable
+from ipu_optim.training.errors import TrainingError
 from ipu_optim.training.signals import StopRequest, fate
 
 _UNSAVED = "No validated step could be saved, since a variable is not finite. See the trial's output.txt."
