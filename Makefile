@@ -5,29 +5,24 @@ VENV ?= .venv
 TENSORFLOW ?=
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
-SHORT := tests/keras_optimizer tests/test_keras_layers.py tests/released tests/test_step.py tests/cpu/test_pipeline.py \
-	tests/training/test_checkpoints.py
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test test-slow test-short test-keras lint bench stubs
+.PHONY: demo test test-rest test-all lint bench stubs
 
 # With no GPU, TensorFlow logs its search for one as an error.
 demo: $(VENV)/extra-examples
 	TF_CPP_MIN_LOG_LEVEL=3 TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python examples/digits.py $(ARGS)
 
+# tests/short_suite.py says which cases these are.
 test: $(VENV)/extra-test
-	$(PYTEST) -m 'not slow' $(ARGS)
+	$(PYTEST) -m short $(ARGS)
 
-test-slow: $(VENV)/extra-test
-	$(PYTEST) -m slow $(ARGS)
+test-rest: $(VENV)/extra-test
+	$(PYTEST) -m 'not short' $(ARGS)
 
-# What depends most on the version of TensorFlow, and of Keras, for the versions in between the two main ones.
-test-short: $(VENV)/extra-test
-	$(PYTEST) -m 'not slow' $(SHORT) $(ARGS)
-
-test-keras: $(VENV)/extra-test
-	$(PYTEST) -m 'not slow' tests/pipelined_keras tests/keras_optimizer/test_fit.py tests/keras_optimizer/test_saving.py $(ARGS)
+test-all: $(VENV)/extra-test
+	$(PYTEST) $(ARGS)
 
 lint: $(VENV)/extra-lint
 	$(BIN)/ruff check .

@@ -1,12 +1,15 @@
-import collections
 import gc
+import multiprocessing
 import os
+import subprocess
+import sys
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 import hypothesis
 import pytest
 
+from tests import short_suite
 from tests.shared import private_network
 
 hypothesis.settings.register_profile(
@@ -15,29 +18,38 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 gc.set_threshold(100_000)  # Tracing makes millions of objects, and each full collection walks all of TensorFlow.
 
-NEVER_HALVED = ("pipelined_keras", "released")
-"""What differs most between the environments."""
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    for item in short_suite.select(items):
+        item.add_marker("short")
 
 
-def pytest_collection_modifyitems(config, items):
-    """With `IPU_OPTIM_TEST_HALF` at 0 or 1, deal out the cases of each test, and keep one of the two hands."""
-    half = os.environ.get("IPU_OPTIM_TEST_HALF")
-    if not half:
-        return
-    tests = collections.defaultdict(list)
-    for item in items:
-        may_skip = item.get_closest_marker("skipif")  # The other environment might not run its hand.
-        if not may_skip and item.path.parent.name not in NEVER_HALVED:
-            tests[item.path, item.originalname].append(item)
-    # By the name and the parity of the bits: plain turns would give one hand all of graph mode.
-    others = {
-        case
-        for (_, name), cases in tests.items()
-        for i, case in enumerate(cases)
-        if len(cases) > 1 and (len(name) + bin(i).count("1")) % 2 != int(half)
-    }
-    config.hook.pytest_deselected(items=list(others))
-    items[:] = [item for item in items if item not in others]
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """Keras collects garbage at the start of each run of the trainer. Spare it the walk over all of TensorFlow."""
+    from ipu_optim import _compat
+
+    _compat.watch_owners()
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def declared_processes(request):
+    """Another Python takes seconds to import TensorFlow, so a test that starts one must stay out of the short suite."""
+
+    def refuse(*_):
+        pytest.fail("This test starts another Python. Give it @pytest.mark.processes.")
+
+    def checked(self, args, *others, start=subprocess.Popen.__init__, **options):
+        return refuse() if sys.executable in args else start(self, args, *others, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if not (request.node.get_closest_marker("processes") or request.node.get_closest_marker("slow")):
+            patch.setattr(subprocess.Popen, "__init__", checked)
+            patch.setattr(multiprocessing.process.BaseProcess, "start", refuse)
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +57,8 @@ def unconfigured_system():
     from ipu_optim import ipu
     from ipu_optim.cpu._engine import program
 
-    program._graphs.clear()  # Those of earlier tests await the garbage collector, and would be bound again and again.
+    # Configuring binds the programs of every living graph again, which takes time and defines new functions.
+    program._graphs.clear()
     ipu.config.reset_ipu_configuration()
 
 

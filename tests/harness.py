@@ -133,3 +133,16 @@ def train(
             metrics=runner.read(dict(getattr(function, "metrics", {}))),
             outfeed=runner.read(outfeed.dequeue()),
         )
+
+
+def updated(function, initial, gradients, dtype=tf.float32):
+    """Update named weights eagerly, with no pipeline. Return them, and their values after each update.
+
+    `gradients` has a mapping from names to true gradients for each update.
+    """
+    weights, history = [tf.Variable(value, dtype=dtype, name=name) for name, value in initial.items()], []
+    for given in gradients:
+        pairs = [(np.float32(given[name]), weight) for name, weight in zip(initial, weights)]
+        function.optimizer().minimize(lambda: sum(tf.reduce_sum(tf.cast(w, tf.float32) * g) for g, w in pairs))  # noqa: B023
+        history.append([np.float32(weight.numpy()) for weight in weights])
+    return weights, history

@@ -36,6 +36,7 @@ def train(ipu_arithmetic, monkeypatch):
     return run
 
 
+@pytest.mark.representatives(2)
 @pytest.mark.parametrize("rounds_the_weight", [False, True])
 @pytest.mark.parametrize("size", [1e-4, 1e-5, 1e-6])
 def test_master_weights_under_stochastic_rounding(train, size, rounds_the_weight, monkeypatch):
@@ -55,6 +56,7 @@ def test_master_weights_keep_replicas_together_without_a_shared_seed(train):
         train(sgd(0.01), GRADIENTS, {"esr": Esr.ON}, **options)
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize(("esr", "right"), [(Esr.ON, 1.5 - 300e-5), (Esr.OFF, 1.5)])
 def test_small_updates_of_a_pure_float16_weight(train, esr, right, scratch_registry):
     stock = ipu_optim.register("stock")(lambda rate: tf.compat.v1.train.GradientDescentOptimizer(rate))
@@ -63,6 +65,7 @@ def test_small_updates_of_a_pure_float16_weight(train, esr, right, scratch_regis
         assert_allclose(result.w.mean(), right, atol=2.5e-4)  # Five standard errors.
 
 
+@pytest.mark.representatives(1)
 def test_every_optimizer_follows_float32_with_every_trap_on(train, factory):
     options = {"learning_rate": 0.05, "gradient_accumulation_count": 4, "clip_norm": 2.0, "weight_decay": 0.01}
     split = {"initial": START, "replicas": 2, "repeat_count": 3}
@@ -75,6 +78,7 @@ def test_every_optimizer_follows_float32_with_every_trap_on(train, factory):
 CASES = [test_factories.SCHEDULED, test_factories.SUPPLIED, test_factories.STEPPED]
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("options", CASES, ids=["scheduled", "supplied", "stepped"])
 def test_every_option_gives_what_it_gives_in_float32(train, options):
     assert {field.name for field in dataclasses.fields(Options)} == {"global_step"}.union(*CASES)

@@ -20,7 +20,7 @@ import ipu_optim
 from tests.cpu.test_estimators import needs_estimators
 from tests.shared import ROOT, python
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(?:^<!-- ([^\n]*?) -->\n+)?^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -49,6 +49,7 @@ def as_case(page):
     return pytest.param(page, id=page.stem, marks=[needs_estimators] if needs else [])
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("page", [as_case(page) for page in PAGES if has_examples(page)])
 def test_examples_run(page, tmp_path, request):
     if (ROOT / "examples").exists():
@@ -79,3 +80,8 @@ def test_links(page):
 def test_every_common_option_is_documented():
     page = (ROOT / "docs" / "options.md").read_text(encoding="utf-8")
     assert [name for name in inspect.signature(ipu_optim.sgd).parameters if f"`{name}`" not in page] == []
+
+
+def test_the_changelog_starts_with_this_version():
+    versions = re.findall(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"), re.MULTILINE)
+    assert versions[0] == ipu_optim.__version__

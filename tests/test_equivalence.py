@@ -104,12 +104,14 @@ def fine_tuning(rng, factory):
     return {"groups": groups, "weight_decay": falling(0.05), **dict.fromkeys(own, falling(0.9)), **options}
 
 
+@pytest.mark.representatives(1)
 def test_any_scale_split_and_front_end_gives_the_same_weights(factory):
     rng = random.Random(factory.__name__)
     problem = Problem.draw(rng)
     check_splits(rng, factory, problem, ["graph", "function"])
 
 
+@pytest.mark.representatives(1)
 def test_and_so_it_does_with_groups_and_options_that_change(factory):
     rng = random.Random(f"{factory.__name__} in groups")
     problem = Problem.draw(rng)
@@ -150,6 +152,7 @@ def test_a_registered_stock_optimizer_takes_its_own_steps(name, scratch_registry
     assert_allclose(ours, [weight.numpy() for weight in weights], rtol=0, atol=1e-5)
 
 
+@pytest.mark.representatives(1)
 def test_a_skipped_update_leaves_no_trace(factory, skipping):
     mode = ("graph", "function")[len(factory.__name__) % 2]
 

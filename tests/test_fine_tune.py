@@ -79,6 +79,7 @@ def test_a_folder_that_lacks_files(minilm, tmp_path):
 
 
 @full
+@pytest.mark.slow
 def test_fine_tuning_beats_the_head_alone(folder):
     rows = table()
     assert min(rows["adamw"][0], rows["adafactor"][0]) > rows["head"][0] > 75

@@ -25,6 +25,7 @@ def backend(request):
         yield sdk
 
 
+@pytest.mark.representatives(6)
 @pytest.mark.parametrize("method", ["sum", "mean", "running_mean"])
 @pytest.mark.parametrize(
     ("options", "right"),
@@ -60,6 +61,7 @@ def test_with_clipping_skipping_tokens_and_replicas(backend, mode):
     assert result.metrics["skipped_steps"] == 1
 
 
+@pytest.mark.representatives(2)
 def test_every_optimizer_computes_in_float32(factory):
     gradients = [[[2**-13, -(2**14)]] * 4]  # float16 holds these, but not their squares.
 
@@ -141,17 +143,10 @@ def test_summed_float16_accumulators_are_reported(backend):
         assert train(function, [[1, 3]], "graph", dtype=tf.float16, gradient_accumulation_dtype=None).w == -2
 
 
-def test_a_mean_that_was_asked_for_and_cannot_be_taken_is_reported(backend):
-    with pytest.warns(ConfigWarning, match="no gradient_accumulation_count to divide by"):
-        assert train(sgd(1, reduction="mean"), [[1, 3]], "graph", count=2).w == -4
-
-
 @pytest.mark.filterwarnings("error::ipu_optim.ConfigWarning")
-@pytest.mark.parametrize(("options", "method"), [({}, "sum"), ({"reduction": "mean"}, "running_mean")])
-def test_nothing_is_reported_otherwise(options, method):
-    assert train(sgd(1, **options), [[2, 2]], "graph", count=2, reduction_method=method).w == (
-        -4 if method == "sum" else -2
-    )
+@pytest.mark.parametrize("method", ["sum", "running_mean"])
+def test_the_mean_needs_no_count_in_the_factory(backend, method):
+    assert train(sgd(1), [[1, 3]], "graph", count=2, reduction_method=method).w == -2
 
 
 def test_an_ipu_accumulates_in_two_types_only():

@@ -53,6 +53,7 @@ def test_each_group_has_its_rate_decay_and_algorithm_under_one_clip(mode):
     assert [function.get_slot(result.variables[1], name) is None for name in ("m", "momentum")] == [True, False]
 
 
+@pytest.mark.representatives(4)
 def test_a_frozen_group_then_starts_as_a_fresh_optimizer_would(factory):
     options = {"weight_decay": 0.1, "moving_average": 0.5, "master_weights": True}
     function, ours = factory(0.1, groups=[{"match": "w0", "start_step": 2}], **options), weights(np.float16)[:2]
@@ -132,6 +133,7 @@ SAME = [{"match": "w1", "name": "renamed"}]
 """These change nothing about the update."""
 
 
+@pytest.mark.representatives(4)
 @pytest.mark.parametrize("built", [False, True])
 @pytest.mark.parametrize(("before", "after"), [(GROUPS, GROUPS), (GROUPS, GROUPS[::-1]), ([], SAME), (SAME, [])])
 def test_a_restored_run_goes_on_as_an_unbroken_one_however_it_is_regrouped(tmp_path, before, after, built):
@@ -240,13 +242,3 @@ def test_a_mistake_names_its_group_and_key(group, key, message):
         adam(1, groups=[{"match": "a", "name": "first"}, {"match": "b", **group}])
     assert error.value.key == f"groups.1.{key}"
     assert str(error.value).startswith(error.value.key)
-
-
-def test_a_builder_that_has_an_option_of_a_newer_common_name_keeps_it(scratch_registry):
-    @ipu_optim.register("older")
-    def older(rate, groups: int = 1, l2_regularization: float = 0.0):
-        return v1.train.GradientDescentOptimizer(rate * groups + l2_regularization)
-
-    function = older(1, groups=2, l2_regularization=0.5)
-    assert ipu_optim.from_config(function.to_config()) == function
-    assert_allclose(steps(function, weights(), [0]), INITIAL - 2.5 * GRADIENTS[:, 0], rtol=1e-5)

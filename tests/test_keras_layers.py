@@ -177,6 +177,7 @@ def test_a_frozen_layer_of_tensorflows_own_keras_stays():
     assert [layer.kernel.numpy().item() for layer in layers] == [1, 0]
 
 
+@pytest.mark.processes
 def test_layers_that_were_hidden_before_the_import_get_a_warning():
     script = """if True:
         import gc, warnings, tensorflow as tf
@@ -192,6 +193,7 @@ def test_layers_that_were_hidden_before_the_import_get_a_warning():
     assert python("-c", script).stdout.split()[-2:] == ["0", "1"]
 
 
+@pytest.mark.processes
 def test_gc_freeze_after_the_watch_began_gets_no_warning():
     script = """if True:
         import gc, warnings, tensorflow as tf, ipu_optim

@@ -12,6 +12,7 @@ from tests.test_docs import prepare
 pytestmark = pytest.mark.packaging
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_quick_start_after_installing(source, tmp_path):
     copy, site, elsewhere = (tmp_path / name for name in ("copy", "site", "elsewhere"))

@@ -35,6 +35,7 @@ def value(weight):
     return tf.cast(weight, tf.float32).numpy()
 
 
+@pytest.mark.representatives(4)
 def test_master_weights_follow_the_float32_run(factory):
     options = {"learning_rate": 1e-3, "weight_decay": 0.1}
     expected = value(run(factory(**options)))
@@ -45,6 +46,7 @@ def test_master_weights_follow_the_float32_run(factory):
         assert_array_equal(value(weight), rounded(function.get_slot(weight, "master"), dtype))
 
 
+@pytest.mark.representatives(12)
 def test_without_master_weights_only_the_result_is_rounded(factory):
     dtype = tf.float16
     tiny = GRADIENTS[:1] * 1e-5  # Their squares are far below float16's range.
@@ -86,6 +88,7 @@ def test_a_loss_scale_keeps_small_float16_gradients(mode):
     assert (weight(1), weight(1024)) == (0, -(2**-10))
 
 
+@pytest.mark.representatives(8)
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_small_state_stays_near_float32_state(name, dtype):
@@ -131,6 +134,7 @@ def test_a_norm_shows_what_is_not_finite(bad):
     assert not np.isfinite(clipping.norm(tf.constant([1.0, bad]), tf.constant(1e-30)))
 
 
+@pytest.mark.representatives(2)
 @pytest.mark.parametrize(("dtype", "size"), [(tf.float16, 2.0**13), (tf.bfloat16, 2.0**100), (tf.float32, 1e30)])
 def test_huge_gradients_are_clipped_and_not_skipped(dtype, size, mode):
     result = train(sgd(5, clip_norm=1, skip_nonfinite=True), [[3 * size], [4 * size]], mode, dtype=dtype)
@@ -151,6 +155,7 @@ def test_zero_gradients_and_weights_stay_zero(factory):
     assert_array_equal(value(run(factory(0.1), np.zeros((2, 3)), start=np.zeros(3))), 0)
 
 
+@pytest.mark.representatives(9)
 def test_outlining_changes_no_value(factory, monkeypatch):
     def trained(**options):
         return value(run(factory(0.1, **options), dtype=tf.float16))

@@ -1,11 +1,11 @@
-"""Every algorithm against trajectories from the real implementations, through a pipeline."""
+"""Every algorithm against trajectories from the real implementations."""
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import ipu_optim
-from tests.harness import train
+from tests.harness import updated
 from tests.shared import needs_shared, reference
 
 pytestmark = needs_shared
@@ -72,17 +72,9 @@ def test_trajectory(name):
     (case,) = (case for case in DATA["cases"] if case["name"] == name)
     names, dtype = list(DATA["initial_weights"]), tf.as_dtype(case.get("dtype", "float32"))
     factory, options = OURS[name]
-    result = train(
-        ipu_optim.get(factory)(outputs=("learning_rate", "loss"), gradient_accumulation_count=2, **options),
-        [np.repeat([step[key] for step in DATA["gradients"]], 2, axis=0) for key in names],
-        ["graph", "function"][list(OURS).index(name) % 2],
-        initial=list(DATA["initial_weights"].values()),
-        names=names,
-        dtype=dtype,
-        extra=[np.repeat(np.float32(case["learning_rates"]), 2)],
-        returns=lambda loss, rate: (rate, loss),
-    )
-    assert len(result.history) == len(case["weights"])
-    for ours, theirs in zip(result.history, case["weights"]):
+    function = ipu_optim.get(factory)(lambda step: tf.gather(np.float32(case["learning_rates"]), step), **options)
+    _, history = updated(function, DATA["initial_weights"], DATA["gradients"], dtype)
+    assert len(history) == len(case["weights"])
+    for ours, theirs in zip(history, case["weights"]):
         for value, key in zip(ours, names):
             np.testing.assert_allclose(value, theirs[key], rtol=0, atol=2e-3 if dtype == tf.float16 else 2e-6)

@@ -7,9 +7,11 @@ import sys
 import numpy as np
 import pytest
 import tensorflow as tf
+from typing_extensions import Literal, get_args, get_origin
 
 import ipu_optim
-from ipu_optim import ConfigError
+from ipu_optim import ConfigError, registry, schema
+from ipu_optim.spec.options import Options
 from ipu_optim.verification import checks
 from tests.harness import train
 
@@ -71,16 +73,48 @@ def test_help_shows_every_option(name):
         assert re.search(rf"^    {option}: \w", factory.__doc__, re.MULTILINE), option
 
 
-@pytest.mark.parametrize("name", ipu_optim.available())
-def test_a_config_round_trips(name):
-    schedule = {"schedule": "cosine", "initial": 1.6, "decay_steps": 90}
-    function = ipu_optim.get(name)(schedule, warmup_steps=5, loss_scale="dynamic", outputs=(None, "loss"))
-    again = ipu_optim.from_config(function.to_config())
-    assert again == function and hash(again) == hash(function)
-    assert ipu_optim.from_config(function.to_config(), warmup_steps=6) != function
+COMMON = [
+    {
+        "learning_rate": {"schedule": "cosine", "initial": 1.6},
+        **{"warmup_steps": 5, "first_step": 1, "total_steps": 90, "num_examples": 64, "batch_size": 8},
+        **{"loss_scale": "dynamic", "stall_after": 3, "skip_nonfinite": True, "skip_norm": 100},
+        **{"gradient_accumulation_count": 4, "reduction": "sum", "gradient_dtype": "float16"},
+        **{"replicas": 2, "scale_learning_rate": "sqrt", "clip_norm": 1, "clip_tensor_norm": 0.9, "clip_value": 0.8},
+        **{"weight_decay": 0.01, "exclude_from_weight_decay": ["bias"], "l2_regularization": 0.02},
+        **{"decoupled_decay": True, "decay_with_rate": False, "master_weights": True, "state_dtype": "bfloat16"},
+        **{"outline_updates": True, "moving_average": 0.9, "var_list": ["w"], "outputs": (None, "loss")},
+        "groups": [{"name": "late", "match": "w0", "start_step": 9}],
+    },
+    {"learning_rate": 0.5, "warmup": {"steps": 2}, "global_step": tf.Variable(0)},
+]
+
+
+def another_value(option):
+    """Return a valid value of an algorithm's own option that is not its default."""
+    kinds = [option.type, *get_args(option.type)]
+    choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
+    if choices:
+        return next(choice for choice in choices if choice != option.default)
+    if schema.takes_patterns(option.type):
+        return ["other"]
+    if isinstance(option.default, bool):
+        return not option.default
+    return option.default + 1 if isinstance(option.default, int) else (option.default or 1) / 2
 
 
 @pytest.mark.parametrize("name", ipu_optim.available())
+def test_every_option_round_trips_through_a_config(name):
+    assert {*COMMON[0], *COMMON[1]} == {option.name for option in schema.options_of(Options)}
+    own = {option.name: another_value(option) for option in registry.own_options(name)}
+    plain = ipu_optim.get(name)(0.5)
+    for given in [*COMMON, own, *({key: value} for key, value in own.items())]:
+        function = ipu_optim.get(name)(**{"learning_rate": 0.5, **given})
+        assert function.to_config().keys() == {"optimizer", "learning_rate", *given}
+        again = ipu_optim.from_config(function.to_config())
+        assert again == function and hash(again) == hash(function)
+        assert (again != plain) == bool(given)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -96,15 +130,16 @@ def test_a_config_round_trips(name):
         ({"exclude_from_weight_decay": ["("]}, "regular expression"),
     ],
 )
-def test_bad_options(name, options, message):
-    with pytest.raises(ConfigError, match=message):
-        ipu_optim.get(name)(**{"learning_rate": 1, **options})
+def test_bad_options(options, message):
+    for name in ipu_optim.available():
+        with pytest.raises(ConfigError, match=message):
+            ipu_optim.get(name)(**{"learning_rate": 1, **options})
 
 
 @pytest.mark.parametrize(
     ("name", "builder", "error", "message"),
     [
-        ("Adam", lambda rate: None, ValueError, "already registered"),
+        ("mine", lambda rate, groups=1: None, TypeError, "option of every factory"),
         ("mine", lambda: None, TypeError, "must take the learning rate"),
         ("mine", lambda rate, **options: None, TypeError, "each option by its name"),
         ("mine", lambda rate, clip_norm=1.0: None, TypeError, "option of every factory"),
@@ -143,8 +178,8 @@ def descent(learning_rate):
     return v1.train.GradientDescentOptimizer(learning_rate)
 
 
-@pytest.mark.parametrize("name", ["adafactor", "lion", "muon", "schedule_free_adamw"])
-def test_a_users_registration_wins_over_a_later_built_in(name, scratch_registry):
+@pytest.mark.parametrize("name", ["adam", "schedule_free_adamw"])
+def test_a_users_registration_wins_over_a_built_in(name, scratch_registry):
     built_in = ipu_optim.get(name)
     theirs = ipu_optim.register(name.upper())(descent)
     assert ipu_optim.get(name) is getattr(ipu_optim, name) is theirs is not built_in
@@ -179,11 +214,11 @@ def test_a_checkpoint_of_a_users_lion_goes_on_with_either(scratch_registry, tmp_
         assert weight.numpy() == -2
 
 
-def test_an_entry_point_wins_over_a_later_built_in(tmp_path, monkeypatch, scratch_registry):
+def test_an_entry_point_wins_over_a_built_in(tmp_path, monkeypatch, scratch_registry):
     metadata = tmp_path / "theirs-1.dist-info"
     metadata.mkdir()
     (metadata / "METADATA").write_text("Name: theirs\nVersion: 1\n")
     points = f"[ipu_optim.optimizers]\nlion = {__name__}:descent\nadam = {__name__}:descent\n"
     (metadata / "entry_points.txt").write_text(points)
     monkeypatch.syspath_prepend(tmp_path)
-    assert (ipu_optim.lion.__name__, ipu_optim.adam.__name__) == ("descent", "adam")
+    assert (ipu_optim.lion.__name__, ipu_optim.adam.__name__) == ("descent", "descent")

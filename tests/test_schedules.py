@@ -86,6 +86,7 @@ def test_every_schedule_has_a_case():
     assert {config["schedule"] for config, _ in CASES.values()} == set(SCHEDULES)
 
 
+@pytest.mark.representatives(8)
 @pytest.mark.parametrize("name", CASES)
 def test_alone_and_with_the_options_of_every_schedule(name):
     config, expected = CASES[name]
@@ -132,6 +133,7 @@ def test_a_staircase_drops_at_exactly_its_step_in_a_long_run():
     assert [float(compiled(tf.constant(step))) for step in steps] == pytest.approx(on_device(function, steps))
 
 
+@pytest.mark.representatives(4)
 @pytest.mark.parametrize(("period", "growth"), [(1000, 1), (1, 2), (10, 3), (100, 1.1), (3, 1.01), (3_000_001, 1)])
 def test_a_restart_comes_at_exactly_its_step(period, growth):
     function = sgd({"schedule": "cosine_restarts", "initial": 1, "period": period, "period_growth": growth})
@@ -229,6 +231,7 @@ def test_lengths_in_epochs_and_from_the_run():
         assert function.learning_rate_at(99) > function.learning_rate_at(100) == 0
 
 
+@pytest.mark.representatives(2)
 @pytest.mark.parametrize("name", CASES)
 def test_in_a_pipeline_the_schedule_counts_applied_updates(name, mode):
     config, expected = CASES[name]
@@ -279,6 +282,7 @@ def records(cls):
     return st.fixed_dictionaries(groups[True], optional=groups[False])
 
 
+@pytest.mark.representatives(4)
 @pytest.mark.parametrize("name", SCHEDULES)
 @settings(max_examples=60)
 @given(data=st.data())

@@ -169,6 +169,7 @@ def test_a_head_with_no_gradient_in_a_window_is_left_alone(style, skipping):
     assert_allclose(before[0], -1, rtol=1e-4)
 
 
+@pytest.mark.representatives(5)
 def test_a_weight_that_joins_takes_a_fresh_optimizers_steps(factory):
     (a, b, alone), loop, function = weights(["a", "b", "alone"]), Loop("eager"), factory(0.1)
     narrow, wide, fresh = loop.build(function, [a]), loop.build(function, [a, b]), loop.build(factory(0.1), [alone])
@@ -183,6 +184,7 @@ def adams(gradients):
     return reference.trained("adam", 0, zip(itertools.repeat(1), gradients))
 
 
+@pytest.mark.representatives(1)
 def test_a_weight_joins_adam_after_3000_updates(loop):
     function, (a, b) = adam(1), weights("ab")
     narrow, wide = loop.build(function, [a]), loop.build(function, [a, b])
@@ -212,6 +214,7 @@ def test_restoring_fewer_weights_into_a_built_update_warns(tmp_path):
         tf.train.Checkpoint(a=a, b=b, optimizer=second).read(path).expect_partial()
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("way", ["checkpoint", "checkpoint_in_graph", "saver"])
 def test_two_models_and_a_latecomer_resume_inside_their_windows(way, tmp_path):
     def run(calls, restore=None):

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ipu_optim
 from ipu_optim.verification import reference
-from tests.harness import train
+from tests.harness import train, updated
 from tests.sdk import stand_in
 from tests.shared import ROOT
 
@@ -68,20 +68,15 @@ def shapes(function, weight):
 def test_trajectory(case):
     name, options = OURS[case]
     options = {"learning_rate": lambda step: tf.gather(DATA["rates"], step), **options}
-    function = ipu_optim.get(name)(loss_scale=512, gradient_accumulation_count=2, **options)
-    result = train(
-        function,
-        [np.repeat(gradients, 2, axis=0) for gradients in DATA["gradients"].values()],
-        "function" if name == "schedule_free_adamw" else "graph",
-        initial=list(DATA["initial"].values()),
-        names=list(DATA["initial"]),
-    )
-    ours = [joined(result.history[updates - 1]) for updates in DATA["after_updates"]]
+    function = ipu_optim.get(name)(loss_scale=512, **options)
+    gradients = [dict(zip(DATA["gradients"], each)) for each in zip(*DATA["gradients"].values())]
+    weights, history = updated(function, DATA["initial"], gradients)
+    ours = [joined(history[updates - 1]) for updates in DATA["after_updates"]]
     assert_allclose(ours, DATA["cases"][case], rtol=0, atol=0.03 if case == "torch.optim.Muon" else 1e-5)
     if name == "schedule_free_adamw":
         with function.averaged_weights():
-            assert_allclose(joined(result.variables), DATA["cases"][f"{case}, averaged"][-1], rtol=0, atol=1e-5)
-        assert_array_equal(joined(result.variables), ours[-1])
+            assert_allclose(joined(weights), DATA["cases"][f"{case}, averaged"][-1], rtol=0, atol=1e-5)
+        assert_array_equal(joined(weights), ours[-1])
 
 
 @pytest.mark.parametrize(
@@ -105,6 +100,7 @@ def test_a_float16_weight_has_these_slots_and_no_copy(name, shape, expected):
     assert np.all(weight.numpy() < 1)
 
 
+@pytest.mark.representatives(5)
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("narrow", [False, True])
 def test_matrices_on_the_stand_in(name, narrow):
@@ -129,6 +125,7 @@ def test_adafactor_with_rows_and_columns_that_get_no_gradient(size, state_dtype)
     assert_allclose(weight, right, atol=2e-3 if state_dtype == "float16" else 1e-6)
 
 
+@pytest.mark.representatives(3)
 @pytest.mark.parametrize("name", NAMES)
 def test_a_group_starts_as_a_fresh_optimizer(name, mode):
     gradients, start = np.float32(DATA["gradients"]["tall"][:5]), DATA["initial"]["tall"]

@@ -49,6 +49,7 @@ class Run:
         return np.hstack(self.session.run(state) if self.session else state)
 
 
+@pytest.mark.representatives(3)
 def test_a_checkpoint_restores_before_the_state_exists(factory, tmp_path):
     first, second = Run(factory), Run(factory)
     first.train(GRADIENTS[:3])
@@ -82,6 +83,7 @@ def test_restoring_into_a_tf_function(tmp_path):
     assert_allclose(second.train(GRADIENTS[3:]), first.train(GRADIENTS[3:]), rtol=1e-6)
 
 
+@pytest.mark.representatives(2)
 def test_a_saver_round_trip(factory, tmp_path):
     with tf.Graph().as_default(), v1.Session() as session:
         run = Run(factory, session)
@@ -211,8 +213,8 @@ def test_each_graph_has_its_own_state():
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-def test_a_copy_has_state_of_its_own_and_never_loses_any(factory, duplicate):
-    original = factory({"schedule": "cosine", "initial": 0.1, "decay_steps": 9}, loss_scale=8, warmup_steps=2)
+def test_a_copy_has_state_of_its_own_and_never_loses_any(duplicate):
+    original = adam({"schedule": "cosine", "initial": 0.1, "decay_steps": 9}, loss_scale=8, warmup_steps=2)
     twin, weight = duplicate(original), tf.Variable(1.0)
     twin.optimizer().minimize(lambda: weight * weight)
     assert twin == original
@@ -230,6 +232,7 @@ def test_a_restored_function_is_not_copied_without_its_state(tmp_path):
         copy.deepcopy(restored)
 
 
+@pytest.mark.processes
 def test_a_pickle_registers_a_users_optimizer_in_another_process(tmp_path):
     (tmp_path / "mine.py").write_text(
         "import ipu_optim, tensorflow as tf\n"

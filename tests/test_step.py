@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 
 import ipu_optim
 from ipu_optim import ConfigError, IpuWarning, ipu, sgd, sgdm
+from ipu_optim.step import patterns
 from tests.harness import SEQUENTIAL, Runner, train
 from tests.registered import own_momentum
 
@@ -56,9 +57,11 @@ def test_sum_reduction_still_averages_replicas(mode):
     assert_allclose(train(function, [np.ones(8)], mode, replicas=2).w, -4)
 
 
-@pytest.mark.parametrize(("method", "expected"), [("sum", -10), ("mean", -2.5), ("running_mean", -2.5)])
-def test_without_a_count_the_pipeline_decides(method, expected, mode):
-    assert_allclose(train(sgd(1), [[1, 2, 3, 4]], mode, count=4, reduction_method=method).w, expected, rtol=1e-6)
+@pytest.mark.parametrize("method", ["sum", "mean", "running_mean"])
+@pytest.mark.parametrize(("options", "expected"), [({}, -3), ({"reduction": "sum"}, -12)])
+def test_without_a_count_the_pipelines_is_used(method, options, expected, mode):
+    result = train(sgd(1, **options), [[1, 2, 3, 6]], mode, count=4, reduction_method=method)
+    assert_allclose(result.w, expected, rtol=1e-6)
 
 
 def test_clipping_follows_the_replica_mean(mode):
@@ -149,6 +152,7 @@ def test_without_skipping_a_nan_shows(mode):
     assert np.isnan(train(sgd(1), [[NAN]], mode).w)
 
 
+@pytest.mark.representatives(4)
 @pytest.mark.parametrize(
     ("outputs", "returns"),
     [
@@ -248,8 +252,8 @@ def test_a_pipeline_that_disagrees_with_the_factory(mode):
         train(sgd(1, gradient_accumulation_count=4), [np.ones(4)], mode, count=2)
 
 
-def test_a_rate_taken_for_the_loss_is_reported(mode):
-    with pytest.warns(IpuWarning, match="depends on no trainable variable"):
+def test_a_rate_taken_for_the_loss_is_refused(mode):
+    with pytest.raises(ConfigError, match=r"depends on no variable.*outputs=\('learning_rate', 'loss'\)"):
         train(sgd(0.1), [[1]], mode, extra=[np.float32([0.1])], returns=lambda loss, rate: (rate, loss))
 
 
@@ -297,10 +301,11 @@ def test_each_pattern_that_matches_nothing_is_reported():
 
 
 @pytest.mark.parametrize("key", ["exclude_from_weight_decay", "exclude_from_layer_adaptation", "var_list"])
-def test_a_pattern_that_backtracks_is_named(key):
+def test_a_pattern_that_backtracks_is_named(key, monkeypatch):
+    monkeypatch.setattr(patterns, "_SECONDS", 0.1)
     weight = tf.Variable(1.0, name="bert/encoder/layer_11/attention/output/LayerNorm/gamma_of_the_last_block")
-    with pytest.raises(ConfigError, match=rf"^{key}: .*\+bias.* does not end"):
-        ipu_optim.lamb(1, weight_decay=0.1, **{key: r"(\w+/?)+bias"}).optimizer().minimize(lambda: 2 * weight)
+    with pytest.raises(ConfigError, match=rf"^{key}: .*\[a-z\].* does not end"):
+        ipu_optim.lamb(1, weight_decay=0.1, **{key: r"(\w|[a-z]|/)+[!?]"}).optimizer().minimize(lambda: 2 * weight)
 
 
 def test_a_pattern_that_only_might_backtrack_works():

@@ -69,6 +69,7 @@ def test_explain_marks_only_what_was_assumed(run):
     assert "[[bold]]" in text and "loss_scale.initial=32768" in text
 
 
+@pytest.mark.representatives(7)
 @pytest.mark.parametrize("dialect", SAMPLES)
 def test_explain_fits_a_plain_terminal(dialect, run):
     lines = run("explain", SAMPLES[dialect], charset="ascii").splitlines()
@@ -163,6 +164,7 @@ def test_list():
     assert "Did you mean 'cosine'" in runner.invoke(main, ["list", "cosin"]).output
 
 
+@pytest.mark.processes
 def test_help_and_a_bad_file_need_no_tensorflow(tmp_path):
     script = """
 import sys
@@ -176,6 +178,7 @@ print(sorted({"tensorflow", "matplotlib"} & set(sys.modules)))
     assert python("-c", script, cwd=tmp_path).stdout.strip() == "[]"
 
 
+@pytest.mark.processes
 def test_a_reader_that_has_left_is_no_error_to_tell_of(tmp_path):
     (tmp_path / "run.yaml").write_text("optimizer: adam\nlearning_rate: 0.1\n")
     reader, writer = os.pipe()
@@ -186,6 +189,7 @@ def test_a_reader_that_has_left_is_no_error_to_tell_of(tmp_path):
     assert (done.returncode, done.stderr) == (1, "")
 
 
+@pytest.mark.processes
 def test_a_mistake_is_all_that_a_new_process_prints(tmp_path):
     (tmp_path / "run.yaml").write_text("optimizer: adam\nlearning_rate: 0.1\nstate_dtype: {x: float16}\n")
     done = python("-m", "ipu_optim", "explain", "run.yaml", cwd=tmp_path, check=False)

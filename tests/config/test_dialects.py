@@ -41,7 +41,7 @@ def rates(result, *steps):
 
 def test_three_conformer_keys_with_the_rate_from_the_last_stage(mode):
     function = from_config({"optimizer": "AdamL", "loss_scale": 512, "replica": 2})
-    assert function == ipu_optim.adaml(loss_scale=512, replicas=2, outputs=("learning_rate", "loss"))
+    assert function == ipu_optim.adaml(loss_scale=512, replicas=2, reduction="sum", outputs=("learning_rate", "loss"))
     result = train(
         function,
         [[1.0, 3.0]],
@@ -82,6 +82,7 @@ def test_conformers_sgdm_gets_true_gradients_summed_from_step_one(mode):
     assert train(function, [[1.0] * 4], mode).w == pytest.approx(-2 * (first + 1.9 * second))
 
 
+@pytest.mark.representatives(2)
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
 @pytest.mark.parametrize("size", [1e-4, 5.0])
@@ -175,6 +176,7 @@ def test_deepmd_defaults_follow_the_keys_that_show_a_version():
 TORCH = {"backend": "torch", "learning_rate": 0.1, "optimizer": {"class": "adam"}}
 
 
+@pytest.mark.representatives(3)
 @pytest.mark.parametrize(
     ("block", "pytorchs"),
     [

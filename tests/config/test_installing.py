@@ -34,6 +34,6 @@ def test_info_reports_two_tensorflows(tmp_path, monkeypatch, name, file, reporte
 def test_the_manual_lists_every_other_requirement():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
-    required = {line.partition(";")[0] for line in setup["options"]["install_requires"].strip().splitlines()}
+    required = {line for line in setup["options"]["install_requires"].strip().splitlines() if ";" not in line}
     (listed,) = re.findall(r"--no-deps \.\npip install (.*)", (ROOT / "docs/on-an-ipu.md").read_text(encoding="utf-8"))
     assert set(listed.replace("'", "").split()) == {each for each in required if not each.startswith("tensorflow")}

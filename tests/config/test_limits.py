@@ -30,6 +30,7 @@ def with_junk(config, junk):
             yield {**config, key: inner}
 
 
+@pytest.mark.representatives(2)
 @pytest.mark.parametrize("dialect", SAMPLES)
 def test_messages_are_short(dialect):
     for junk in ({LONG: 1}, {WORDS: {"a": 1}}, {"optimizer": LONG}, {f"decay{i}": 1 for i in range(300)}):

@@ -87,6 +87,7 @@ def loads(source, *settings, **arguments):
 
 
 @pytest.mark.parametrize("dialect", SAMPLES)
+@pytest.mark.representatives(2)
 def test_mutated_settings(dialect):
     rng, words, loaded = random.Random(dialect), vocabulary(dialect), 0
     for _ in range(ROUNDS):

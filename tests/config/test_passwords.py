@@ -93,3 +93,17 @@ def test_a_converted_file_keeps_it_for_its_owner(tmp_path):
     printed("convert", "good.yaml", f"--set=tune.storage={URLS['plain']}", "--output=new.yaml")
     assert yaml.safe_load((tmp_path / "new.yaml").read_text())["tune"]["storage"] == URLS["plain"]
     assert stat.S_IMODE((tmp_path / "new.yaml").stat().st_mode) == 0o600
+
+
+@pytest.mark.parametrize("key", ["password", "db_password", "API-Key", "token", "hf_token", "client_secret"])
+def test_a_secret_is_known_by_its_key(tmp_path, key):
+    setting = f"--set=task.{key}=Hun7ter2"
+    config = json.loads(printed("explain", "--json", "good.yaml", setting, "--set=task.pad_token=<pad>"))["config"]
+    assert config["task"] == {key: "***", "pad_token": "<pad>"}
+    assert "no option" in printed("explain", "good.yaml", f"--set={key}=Hun7ter2")
+    assert "not valid YAML" in printed("explain", "good.yaml", f"--set=task.{key}='Hun7 ter2")
+    for name, text in {"a.yaml": f"task:\n\t{key}: Hun7ter2", "a.json": f'{{"{key}":"Hun7ter2" 1}}'}.items():
+        (tmp_path / name).write_text(text)
+        assert "is not valid" in printed("explain", name)
+    (tmp_path / "a.yaml").write_text(f"{key}: Hun7\n{key}: ter2")
+    assert "set twice" in printed("explain", "a.yaml")

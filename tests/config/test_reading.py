@@ -36,7 +36,6 @@ SAVED = {
     "letter case": lambda text: text.replace("adamw", "AdamW").replace("stepwise", "STEPWISE").encode(),
     "key case": lambda text: text.replace("learning_rate", "Learning-Rate").replace("values", "VALUES").encode(),
     "no-break spaces": lambda text: text.replace(" ", "\xa0").encode(),
-    "code fence": lambda text: f"```text\n{text}```\n".encode(),
 }
 
 
@@ -53,6 +52,12 @@ def write(tmp_path):
 @pytest.mark.parametrize("kind", CLEAN)
 def test_however_it_was_saved(kind, how, write):
     assert from_config(write(f"run.{kind}", SAVED[how](CLEAN[kind]))) == EXPECTED
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("value", ["é", "±", "°", "€ 5", "Müller \u2014 ½"])
+def test_a_short_value_is_never_guessed_at(value, encoding, write):
+    assert read(write("a.yaml", f"a: {value}".encode(encoding))).data == {"a": value}
 
 
 @pytest.mark.parametrize("kind", CLEAN)
@@ -114,7 +119,7 @@ REFUSED = [
     ("a.yaml", "optimizer: adam\nloss_scale: .nan\n", "line 2: loss_scale: nan"),
     ("a.yaml", "optimizer: adam\nloss_scale: 0\n", "line 2: loss_scale: 0"),
     ("a.json", '{"optimizer": "adam",\n"loss_scael": 128}', "line 2: loss_scael: 128 .* 'loss_scale'"),
-    ("a.toml", 'optimizer = "sgd"\n[learning_rate]\nschedule = "cosin"\n', "line 3: learning_rate.schedule.* 'cosine'"),
+    ("a.toml", 'optimizer = "sgd"\n[learning_rate]\nschedule = "cosin"\n', "toml: learning_rate.schedule.* 'cosine'"),
     ("a.yaml", "a:\n\tb: 1\n", "line 2: .*not tabs"),
     ("a.yaml", "a: 1\nb: *c\n", r"line 2: \*c has no anchor"),
     ("a.yaml", "a: &a [*a]\n", r"line 1: \*a has no anchor"),
@@ -126,7 +131,10 @@ REFUSED = [
     ("a.json", '{"a": 1}\n/* never closed', "line 2: this is not valid JSON"),
     ("a.toml", "a = 1\nb = \n", "line 2: this is not valid TOML"),
     ("a.yaml", b"PK\x03\x04", "control character"),
-    ("a.yaml", "a: 1".encode("utf-16")[:-1], "Save it as UTF-8"),
+    ("a.yaml", "a: 1".encode("utf-16")[:-1], "control character"),
+    ("a.yaml", "```yaml\noptimizer: adam\n```\n", "line 1: .*```yaml"),
+    ("a.json", "```json\n{}\n```\n", "line 1: .*```json"),
+    ("a.toml", "a = " + "1" * 5000 + "\nb", "too many digits|not valid TOML"),
     ("a.py", "learning_rate = 0.1\n", "never runs code"),
     ("a.config", "#!rnn.py\nlearning_rate = 0.1\n", "never runs code"),
     ("a.yaml", "#" * (MAX_BYTES + 1), "larger than 1,000,000 bytes"),

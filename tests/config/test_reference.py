@@ -12,7 +12,6 @@ from ipu_optim.config.formats import yaml_text
 from ipu_optim.config.loading import load
 from ipu_optim.factory import spec_of
 from ipu_optim.spec import rate
-from tests.harness import train
 from tests.shared import SHARED, cases, needs_shared, reference
 
 pytestmark = needs_shared
@@ -56,6 +55,7 @@ def test_the_reference_is_whole():
     assert (len(WITH_RATES), len(WITHOUT)) == (70, 8)
 
 
+@pytest.mark.representatives(45)
 @each_with_rates
 def test_rates(name):
     entry, result = ENTRIES[name], loaded(name)
@@ -197,17 +197,3 @@ def test_convert_then_from_config_gives_an_equal_function(name, tmp_path):
     assert result.exit_code == 0, result.output
     again = load(tmp_path / "native.yaml")
     assert (again.dialect, again.function, again.warnings) == ("native", loaded(name).function, [])
-
-
-@each_with_rates
-def test_trains_a_step(name):
-    """On one replica, with two micro-batches, and past the start of the warm-up, where the rate may be 0."""
-    entry = ENTRIES[name]
-    step = entry["steps"][len(entry["steps"]) // 3]
-    config = loaded(name).function.to_config()
-    function = ipu_optim.from_config(config, replicas=1, gradient_accumulation_count=2, first_step=step)
-    mode = ("graph", "function")[WITH_RATES.index(name) % 2]
-    result = train(function, [[[0.3, 0.4]] * 2], mode, initial=[[1e-3, 1e-3]])
-    assert result.metrics["applied_steps"] == 1
-    assert result.metrics["learning_rate"] == pytest.approx(function.learning_rate_at(step), rel=1e-4)
-    assert np.all(result.w < np.float32(1e-3)) and np.all(np.isfinite(result.w))

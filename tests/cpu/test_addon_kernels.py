@@ -136,6 +136,7 @@ def test_what_is_refused(call, error, message):
         call()
 
 
+@pytest.mark.processes
 def test_the_kernels_are_where_the_addons_look():
     script = """
         import ipu_optim

@@ -64,6 +64,7 @@ def test_the_scale_follows_the_large_gradients_and_changes_no_step(family):
     assert (int(optimizer.iterations.numpy()), float(optimizer.previous_loss_scaling_factor)) == (15, 4)
 
 
+@pytest.mark.representatives(2)
 @pytest.mark.parametrize(
     ("options", "dtype", "histogram", "scale"),
     [
@@ -254,6 +255,7 @@ def fit(model, batches):
     return [weight.item() for weight in model.get_weights()]
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize(("staged", "count"), [(False, 1), (False, 4), (True, 4)])
 def test_fit_scales_unscales_and_counts_captured_gradients(staged, count):
     configure(1 + staged)

@@ -177,6 +177,7 @@ def test_a_trap_names_the_stage_and_spares_the_weights(mode):
         assert device.read(weight)[0] == np.float16(1e-3)
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.filterwarnings("ignore:The 2 replicas will drift")
 def test_counts_cover_all_micro_batches_and_replicas(mode):
     with tally.collecting() as counts, Device(mode) as device:
@@ -200,6 +201,7 @@ PROGRAM = """
 """
 
 
+@pytest.mark.processes
 def test_run_ends_with_a_table(tmp_path, monkeypatch):
     monkeypatch.delenv("IPU_OPTIM_ARITHMETIC")
     (tmp_path / "a.py").write_text(textwrap.dedent(PROGRAM) + "print(float(result[0]))\nraise SystemExit(0)")
@@ -208,6 +210,7 @@ def test_run_ends_with_a_table(tmp_path, monkeypatch):
     assert done.stderr.splitlines()[-1].split() == ["-", "mine", "(Square)", "1", "(25%)", "2", "(50%)"]
 
 
+@pytest.mark.processes
 def test_the_pytest_flag(tmp_path, monkeypatch):
     monkeypatch.delenv("IPU_OPTIM_ARITHMETIC")
     (tmp_path / "test_a.py").write_text(textwrap.dedent(PROGRAM) + "def test_it(): assert result[0] == 65504")

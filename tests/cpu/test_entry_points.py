@@ -59,6 +59,7 @@ def write(path, text):
     return path
 
 
+@pytest.mark.processes
 def test_run_a_tensorflow_1_program_on_the_implicit_graph(tmp_path):
     write(tmp_path / "beside.py", "import tensorflow as tf")
     done = python("-m", "ipu_optim", "run", "--tf1", write(tmp_path / "a.py", PROGRAM), "--help", "x", check=False)
@@ -69,6 +70,7 @@ def test_run_a_tensorflow_1_program_on_the_implicit_graph(tmp_path):
     assert last == "__main__ ['--help', 'x'] 0.5 (4, 2)"
 
 
+@pytest.mark.processes
 def test_eager_mode_may_be_disabled_after_it_was_used():
     script = """
         import tensorflow as tf
@@ -86,6 +88,7 @@ def test_eager_mode_may_be_disabled_after_it_was_used():
     assert python("-c", textwrap.dedent(script)).stdout.strip() == "6.0"
 
 
+@pytest.mark.processes
 def test_run_shows_the_scripts_own_traceback(tmp_path):
     script = write(tmp_path / "a.py", "import tensorflow as tf\nraise EOFError(hasattr(tf, 'Session'))")
     done = python("-m", "ipu_optim", "run", script, check=False)
@@ -94,6 +97,7 @@ def test_run_shows_the_scripts_own_traceback(tmp_path):
     assert done.stderr.endswith("EOFError: False\n")
 
 
+@pytest.mark.processes
 def test_the_pytest_flag_is_opt_in_and_reaches_conftest(tmp_path):
     write(tmp_path / "conftest.py", "import sys\nEARLY = 'tensorflow.python.ipu' in sys.modules")
     write(tmp_path / "test_a.py", "import conftest\ndef test_it(): assert conftest.EARLY")
@@ -101,6 +105,7 @@ def test_the_pytest_flag_is_opt_in_and_reaches_conftest(tmp_path):
     assert "1 failed" in python("-m", "pytest", cwd=tmp_path, check=False).stdout
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(("forced", "expected"), [("", "the SDK"), ("cpu", "ipu_optim.cpu")])
 def test_install_shadows_an_sdk_only_when_told(forced, expected):
     script = """

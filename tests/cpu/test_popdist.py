@@ -18,6 +18,7 @@ def forgotten_layout(monkeypatch):
     monkeypatch.setattr(popdist._layout, "current", popdist._layout.Layout())
 
 
+@pytest.mark.processes
 def test_the_stand_ins_never_hide_a_real_module(tmp_path):
     script = """
         import ipu_optim, sys

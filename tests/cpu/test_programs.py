@@ -92,6 +92,7 @@ def test_a_program_that_does_nothing_needs_no_device(program):
             ipu.ipu_compiler.compile(lambda: 1.0)
 
 
+@pytest.mark.processes
 def test_run_suggests_tf1(tmp_path):
     script = """
         import tensorflow.compat.v1 as tf

@@ -113,6 +113,7 @@ def results(body, mode):
         return tf.nest.flatten(runner.read([w, outfeed.dequeue()]))
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("body", SHARING + COPYING)
 def test_loops_give_what_copies_give(body, mode, copied, monkeypatch):
     found = results(body, mode)
@@ -123,6 +124,7 @@ def test_loops_give_what_copies_give(body, mode, copied, monkeypatch):
     assert 4 in copied
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("name", ipu_optim.available())
 def test_a_factory_needs_no_copies(name, copied):
     options = {"loss_scale": "dynamic", "clip_norm": 1, "moving_average": 0.9, "outputs": ("loss", "weight")}

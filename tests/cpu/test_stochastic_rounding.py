@@ -144,6 +144,7 @@ def train(mode, replicas=1, **switches):
         return device.read(outfeed.dequeue())[1]
 
 
+@pytest.mark.representatives(1)
 def test_small_updates_add_up_and_repeat(mode):
     assert np.all(train(mode) == 1.5)
     runs = []
@@ -157,6 +158,7 @@ def test_small_updates_add_up_and_repeat(mode):
     assert runs[0].std() == pytest.approx(deviation, rel=0.05)
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("stable", [False, True])
 def test_replicas_drift_without_prng_stability_and_are_told(stable):
     told = pytest.warns(IpuWarning, match="drift apart: each rounds the update of w:0 stochastically")

@@ -149,14 +149,11 @@ def test_a_program_that_is_dropped_is_freed(mode):
             runner.compile(lambda: ipu.loops.repeat(2, body, [], infeed), 2)()
         return [weakref.ref(weight), *graphs]
 
-    def collect():
-        for _ in range(6):  # Each pass lets go of functions that hold others.
-            gc.collect()
+    def functions():
         return {name for name in context.context().list_function_names() if "ipu_" in name}
 
-    configure(2)  # Any graph that another test left alive is bound again now, and not in build().
-    ipu.config.reset_ipu_configuration()
-    before = collect()
+    before = functions()
     references = build()
-    assert collect() <= before
+    gc.collect()
+    assert functions() <= before
     assert [reference() for reference in references] == [None] * len(references)

@@ -26,6 +26,7 @@ def test_asynchronous_workers_learn(network):
 
 
 @full
+@pytest.mark.slow
 def test_a_synchronous_run_survives_a_frozen_worker(network, tmp_path):
     arguments = ["--synchronous", "--steps", "250"]
     saving = [*arguments, "--checkpoints", str(tmp_path / "run")]
@@ -41,6 +42,7 @@ def test_a_synchronous_run_survives_a_frozen_worker(network, tmp_path):
 
 
 @full
+@pytest.mark.slow
 def test_a_worker_waits_for_a_late_chief(tmp_path):
     command = [*EXAMPLE, "--synchronous", "--steps", "5", "--timeout", "29"]  # Below TensorFlow's retry interval.
     with cluster.started(tmp_path, "", {"ps": 1, "worker": 2}, command) as processes:

@@ -56,6 +56,7 @@ def test_horovod(tmp_path):
     check_connected(cluster.results(tmp_path), 2)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("processes", [1, 2])
 def test_mirrored_strategies(processes, tmp_path):
     if processes == 1:

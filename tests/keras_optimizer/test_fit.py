@@ -203,6 +203,7 @@ def test_the_custom_loop_of_a_loss_scale_optimizer():
     assert (gradient.numpy(), weight.numpy(), optimizer.loss_scale.numpy()) == (3, -3, 2**15)
 
 
+@pytest.mark.processes
 def test_mirrored_replicas_match_one_batch(stock, tmp_path):
     script = """if True:
         import json, sys, tensorflow as tf

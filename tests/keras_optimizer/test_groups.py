@@ -10,6 +10,7 @@ from tests.keras_optimizer.networks import COSINE, fit, flat, network
 from tests.keras_optimizer.test_saving import FORMATS
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_model_that_was_saved_while_a_group_was_frozen_continues(name, tmp_path):
     falling = keras.optimizers.schedules.ExponentialDecay(0.05, 2, 0.5)
@@ -27,6 +28,7 @@ def test_a_model_that_was_saved_while_a_group_was_frozen_continues(name, tmp_pat
     assert (model.get_weights()[0] != table).all()
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize("way", ["save_weights", "checkpoint"])
 def test_state_loads_into_other_groups(way, order, tmp_path):

@@ -28,6 +28,7 @@ def outcome(model):
         return [*weights.tolist(), *flat(model).tolist(), float(function.metrics["loss_scale"])]
 
 
+@pytest.mark.processes
 def test_a_saved_model_continues_in_a_new_process(tmp_path):
     with policy("mixed_float16"):
         model = network(stateful())
@@ -46,6 +47,7 @@ def test_a_saved_model_continues_in_a_new_process(tmp_path):
     assert resumed == [outcome(model)] * len(paths)
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("way", ["save_weights", "checkpoint", "checkpoint_with_function"])
 def test_state_loads_before_it_is_built(way, tmp_path):
     def checkpoint(model):
@@ -64,6 +66,7 @@ def test_state_loads_before_it_is_built(way, tmp_path):
     assert outcome(resumed) == outcome(model)
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("name", FORMATS)
 def test_saving_slots_that_only_some_weights_have(name, tmp_path):
     groups = [
@@ -76,6 +79,7 @@ def test_saving_slots_that_only_some_weights_have(name, tmp_path):
     assert outcome(keras.models.load_model(str(tmp_path / name))) == outcome(model)
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("name", FORMATS)
 def test_saving_with_16_bit_weights_and_a_rate_that_was_set(name, tmp_path):
     with policy("float16"):
@@ -153,6 +157,7 @@ def test_a_layer_that_is_unfrozen_starts_fresh():
     assert_allclose(abs(model.get_weights()[0] - before), 0.1, rtol=1e-3)
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("name", [*FORMATS, "checkpoint"])
 def test_a_layer_that_was_unfrozen_keeps_its_age(name, tmp_path):
     model, path = unfrozen_late(), str(tmp_path / name)
@@ -180,6 +185,7 @@ def test_arrays_pass_between_optimizers_of_different_histories():
     take_over(built, plain)
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("name", FORMATS)
 def test_the_second_model_of_one_function_is_saved_whole(name, tmp_path):
     function = adam(0.1)

@@ -29,6 +29,7 @@ def test_micro_batches_that_fit_leaves_pending(batches, pending):
     assert [f"ended with {pending} of 4" in message for message in found] == [True] * bool(pending)
 
 
+@pytest.mark.representatives(2)
 @pytest.mark.parametrize("options", [{}, {"run_eagerly": True}])
 @pytest.mark.parametrize("source", ["arrays", "dataset"])
 def test_a_short_last_batch(source, options):
@@ -53,6 +54,7 @@ def test_gradient_transformers():
         fit(network(optimizer))
 
 
+@pytest.mark.representatives(2)
 @pytest.mark.parametrize("way", ["save_weights", "checkpoint"])
 @pytest.mark.parametrize("rate", [0.1, 0.5])
 def test_a_saved_rate_that_replaces_the_factorys(way, rate, tmp_path):

@@ -39,6 +39,7 @@ def test_callbacks_fire_once_for_each_execution():
     assert (recorder.calls, recorder.params["steps"]) == ([0, 3, 4, 7], 8)
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize(("make", "ipus"), [(models.plain, 2), (models.sequential, 4)])
 def test_asynchronous_callbacks_fire_on_a_thread_for_each_step_and_replica(make, ipus):
     recorder, seen = Recorder(), []
@@ -167,6 +168,7 @@ BAD_DATA = {
 }
 
 
+@pytest.mark.representatives(2)
 @pytest.mark.parametrize("case", BAD_DATA)
 def test_data_that_an_ipu_refuses_only_stop_a_model_with_options(case):
     data, message = BAD_DATA[case]

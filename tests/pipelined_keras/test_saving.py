@@ -19,6 +19,7 @@ def stages(model):
     return stages_of(model.get_pipeline_stage_assignment())
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize(
     ("make", "name"),
     [

@@ -247,6 +247,7 @@ def test_options_that_do_not_act_are_reported(in_scope):
         assert part in said
 
 
+@pytest.mark.processes
 def test_every_spelling_of_the_module():
     program = """
 import os, sys, ipu_optim

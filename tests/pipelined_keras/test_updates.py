@@ -19,6 +19,7 @@ either_way = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.representatives(1)
 @models.every_pipelined
 def test_every_kind_of_model_trains_evaluates_and_predicts_as_numpy_does(make):
     with scope(4):
@@ -39,6 +40,7 @@ def test_accumulation_without_stages(make):
     assert_weights(model, trained(8, multiple=8))
 
 
+@pytest.mark.representatives(2)
 @either_way
 @pytest.mark.parametrize("reduction", ["mean", "running_mean"])
 def test_a_stock_optimizer_still_sums_the_replicas_of_a_mean(make, ipus, reduction):
@@ -48,6 +50,7 @@ def test_a_stock_optimizer_still_sums_the_replicas_of_a_mean(make, ipus, reducti
     assert_weights(model, trained(8, multiple=2))
 
 
+@pytest.mark.representatives(2)
 @either_way
 @pytest.mark.parametrize(("reduction", "count"), [("sum", None), ("sum", 4), ("mean", 4), ("running_mean", None)])
 def test_a_factory_steps_over_exactly_one_mean_gradient(make, ipus, reduction, count):
@@ -59,6 +62,7 @@ def test_a_factory_steps_over_exactly_one_mean_gradient(make, ipus, reduction, c
     assert function.metrics["applied_steps"].numpy() == 2
 
 
+@pytest.mark.representatives(1)
 def test_every_factory_trains_a_pipeline_as_it_trains_one_large_batch(factory):  # noqa: F811
     whole = models.plain()
     whole.compile(factory(RATE).keras_optimizer(), "mse")

@@ -33,6 +33,7 @@ def command(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.processes
 def test_json_is_all_that_is_on_standard_output(tmp_path):
     program = "import tensorflow as tf; tf.enable_resource_variables()" + PROGRAM.replace(
         "offload", "mode='graph', offload"

@@ -24,7 +24,9 @@ pytestmark = pytest.mark.filterwarnings("error::ipu_optim.ConfigWarning", "ignor
 
 def stored_by(kind):
     return [
-        pytest.param(folder, name, program, id=f"{folder.name}/{name}")
+        pytest.param(
+            folder, name, program, id=f"{folder.name}/{name}", marks=[pytest.mark.processes] * (name == "study")
+        )
         for folder, module in SETS.items()
         for name, program in getattr(module, kind).items()
     ]
@@ -37,18 +39,21 @@ def check(program, stored, scratch):
 
 @pytest.mark.parametrize("written_in", ENVIRONMENTS)
 @pytest.mark.parametrize(("folder", "name", "program"), stored_by("PORTABLE"))
+@pytest.mark.representatives(12)
 def test_pickles_checkpoints_and_runs(folder, name, program, written_in, tmp_path, scratch_registry, monkeypatch):
     monkeypatch.delitem(sys.modules, "tests.released.users_optimizer", raising=False)  # The pickle must import it.
     check(program, folder / written_in / name, tmp_path)
 
 
 @pytest.mark.parametrize(("folder", "name", "program"), stored_by("OWN"))
+@pytest.mark.representatives(5)
 def test_keras_models_and_studies(folder, name, program, tmp_path):
     if name == "study":
         pytest.importorskip("optuna")
     check(program, folder / ENVIRONMENTS[IS_KERAS_3] / name, tmp_path)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("stored_by", ["the release", "this version"])
 def test_under_a_mirrored_strategy(stored_by, tmp_path):
     def numbers(*arguments):

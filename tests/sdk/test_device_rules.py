@@ -31,6 +31,7 @@ def test_accumulation_counts(sdk, schedule):
         assert refusal(lambda: sdk._rules.check_count(count, theirs, config)) == expected, (ours, count)  # noqa: B023
 
 
+@pytest.mark.representatives(3)
 @pytest.mark.parametrize(("stages", "ipus"), [(2, 1), (2, 3), (2, 4), (3, 2), (3, 6), (3, 8)])
 def test_ipus_per_replica(stages, ipus, monkeypatch):
     def outcome():

@@ -31,6 +31,7 @@ def test_a_factory_returns_the_sdks_own_class(sdk):
         assert type(sgd()(tf.constant(0.0))) is sdk.pipelining_ops.OptimizerFunctionOutput
 
 
+@pytest.mark.representatives(2)
 @pytest.mark.parametrize("name", reference.FORMULAS)
 def test_every_optimizer_with_replicas_and_an_overflow(sdk, mode, name):
     gradients = [GRADIENTS[0], GRADIENTS[1].copy()]
@@ -77,6 +78,7 @@ def test_every_option_is_tested_here():
     assert in_own_tests.union(*OPTIONS.values()) - {"beta1"} == {field.name for field in dataclasses.fields(Options)}
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("case", OPTIONS)
 def test_options_give_what_they_give_on_the_fallback(mode, case):
     def run():
@@ -211,6 +213,7 @@ def test_expose_overflow_undoes_the_traps_that_overflow_would_spring(sdk, monkey
     assert (result.w, result.metrics["skipped_steps"]) == (-3, 1)
 
 
+@pytest.mark.representatives(5)
 @pytest.mark.parametrize("name", ipu_optim.available())
 def test_zeros_do_not_spring_the_division_trap(sdk, name):
     config = sdk.config.IPUConfig()
@@ -235,6 +238,7 @@ def test_a_program_on_the_host_uses_none_of_the_sdks_ops(sdk, capfd):
     assert weight.numpy() == -2 and "Training has stalled" in capfd.readouterr().err
 
 
+@pytest.mark.representatives(3)
 @pytest.mark.parametrize("name", ipu_optim.available())
 def test_a_schedule_with_state_sharding(sdk, name):
     schedule = {"schedule": "exponential", "initial": 0.1, "decay_rate": 0.5, "decay_steps": 1}

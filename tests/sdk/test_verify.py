@@ -58,6 +58,7 @@ def test_a_formula_follows_optax_or_pytorch(name):
     np.testing.assert_allclose(ours.ravel(), data["cases"][case][1][: ours.size], rtol=0, atol=1e-6)
 
 
+@pytest.mark.representatives(3)
 @pytest.mark.parametrize("name", NAMES)
 def test_a_check_passes_on_the_stand_in(sdk, name):
     result = verify(name)

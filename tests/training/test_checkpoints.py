@@ -40,6 +40,7 @@ def without_timing(entries):
     return [{key: e[key] for key in e.keys() - {"time", "examples_per_second"}} for e in entries]
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("shuffle", ["trainer", "task"])
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path, shuffle):
     options = {"settings": [f"task.shuffle={shuffle}"], "quiet": True}
@@ -73,6 +74,7 @@ def test_the_kept_checkpoint_resumes(tmp_path):
     assert (state["optimizer/applied_steps"], state["optimizer/loss_scale"]) == (8, 1024)
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_first(tmp_path, number):
     before = signal.getsignal(number)
@@ -84,7 +86,7 @@ def test_a_signal_saves_first(tmp_path, number):
 
 def test_a_folder_in_use_is_refused(tmp_path):
     def intrude(step, scores):
-        with pytest.raises(TrainingError, match=f"in use by process {os.getpid()}"):
+        with pytest.raises(TrainingError, match="in use by another run"):
             run(tmp_path, 9)
         return True
 
@@ -195,6 +197,7 @@ def test_a_write_that_fails_loses_nothing(tmp_path, limit):
 
 
 @full
+@pytest.mark.slow
 def test_a_full_disk_loses_nothing(tmp_path):
     (tmp_path / "disk").mkdir()
     mounted = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=1m none "$0" && exec "$@"', tmp_path / "disk"]

@@ -7,6 +7,7 @@ from tests.training.tasks import log, run
 from tests.training.test_loop import scalar_task
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize(("own", "expected"), [(None, 8 * 2**20), (0, 0)])
 def test_sums_over_replicas_are_combined_unless_the_task_says_otherwise(tmp_path, own, expected):
     configs = []

@@ -48,7 +48,7 @@ def cosine(share):
 
 
 def as_the_release_wrote_it(folder):
-    """Keep only the fields that the first release's records have."""
+    """Keep only the fields that the records of version 0.1 have."""
     released = "step", "position", "num_examples", "optimizer", "config", "scores", "score", "maximize"
     for path in (folder / "checkpoints").iterdir():
         reader = tf.train.load_checkpoint(str(path / "state"))
@@ -63,6 +63,7 @@ def as_the_release_wrote_it(folder):
         )
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize(
     ("change", "released", "ends"),
     [
@@ -99,6 +100,7 @@ def test_a_warm_up_in_steps_does_not_start_again(tmp_path):
     assert (len(actual), actual) == (8, cosine((8 * epochs + 1 - 12) / 20))
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize(
     ("options", "curve"),
     [

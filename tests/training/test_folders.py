@@ -41,6 +41,7 @@ def trials_in(folder, scratch):
     return optuna.load_study(study_name="ipu-optim", storage=f"sqlite:///{copy}").trials
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("name", ["what?1", f"p%41{{x}}\\{NOT_UTF_8}"], ids=["query", "the_rest"])
 def test_a_study_is_in_its_folder_whatever_the_name(tmp_path, name):
     assert command("tune", study(1), tmp_path / name).exit_code == 0
@@ -48,6 +49,7 @@ def test_a_study_is_in_its_folder_whatever_the_name(tmp_path, name):
     assert [each.state.name for each in trials_in(tmp_path / name, tmp_path)] == ["COMPLETE"]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(("name", "old"), [("what?1", "what"), ("p%41", "pA/study.db")])
 def test_a_study_that_the_release_misplaced_goes_on(tmp_path, name, old):
     config = study(3)
@@ -61,6 +63,7 @@ def test_a_study_that_the_release_misplaced_goes_on(tmp_path, name, old):
     assert (tmp_path / old).read_bytes() == before
 
 
+@pytest.mark.processes
 def test_a_new_folder_takes_over_no_other_folders_study(tmp_path):
     shutil.copy(RELEASED / "study/study.db", tmp_path / "what")
     assert "trial 0 " in command("tune", study(1), tmp_path / "what?2").output
@@ -73,6 +76,7 @@ def on_a_small_disk(shuffle, marker):
     return tasks.regression(shuffle=shuffle, ballast=10_000)
 
 
+@pytest.mark.processes
 def test_a_full_disk_stops_a_study_and_costs_no_trial(tmp_path):
     task, folder = {"name": f"{__name__}:on_a_small_disk", "marker": str(tmp_path / "full")}, tmp_path / "study"
     training.tune(study(1, task), run_dir=folder, quiet=True)
@@ -86,6 +90,7 @@ def test_a_full_disk_stops_a_study_and_costs_no_trial(tmp_path):
     assert (last.state.name, [each.params for each in stopped]) == ("COMPLETE", [last.params] * 2)
 
 
+@pytest.mark.processes
 def test_trials_that_a_full_disk_used_up_under_the_release_run_again(tmp_path):
     optuna = pytest.importorskip("optuna")
     shutil.copytree(RELEASED / "study", tmp_path / "study")

@@ -28,6 +28,7 @@ def scalar_task(loss=lambda h: h, data=None, **fields):
     return task
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_weights_and_logs_match_numpy(tmp_path, replicas):
     trainer = {"summary_interval": 4, "validation_interval": 6, "steps_per_loop": 2}

@@ -70,6 +70,7 @@ def test_in_an_own_loop_the_rate_changes_without_a_new_trace_and_is_saved(mode, 
     assert session([5, 5], restore=True) == -(1 + 1 + 0.5 + 0.25 + 0.125)
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("trainer", [{}, {"score": "close", "maximize": True}])
 def test_the_trainer_follows_the_validation_scores(tmp_path, trainer):
     newbob = {"mode": "absolute", "threshold": -0.05}

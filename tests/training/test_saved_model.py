@@ -55,6 +55,7 @@ def overflowing():
     return scalar_task(lambda h: h + 0 * tf.minimum(peak.assign(peak * 1e30), 1.0), validation=np.float32([1]))()
 
 
+@pytest.mark.processes
 def test_a_trial_that_could_save_nothing_has_failed(tmp_path):
     pytest.importorskip("optuna")
     source = tasks.config({"name": f"{__name__}:overflowing"}, {"train_steps": 1})

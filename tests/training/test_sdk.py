@@ -6,6 +6,7 @@ from tests.sdk import stand_in
 from tests.training.tasks import assert_close, log, numpy_adam, run
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_a_run_trains_validates_and_resumes(tmp_path, replicas):
     trainer = {"validation_interval": 2, "newbob": {"threshold": -10.0}}

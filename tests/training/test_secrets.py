@@ -9,13 +9,16 @@ from ipu_optim import ConfigError, training
 from ipu_optim.cli import main
 from tests.config.test_passwords import PIECES, URLS
 from tests.shared import ROOT, python
-from tests.training import tasks
+from tests.training import tasks, test_tuning
+from tests.training.test_tuning import trials_in
+
+quick_trials = test_tuning.quick_trials
 
 
-def from_a_database(url, width=4):
+def from_a_database(url, width=4, password="Hun7ter2"):
     if width is None:
         raise LookupError(f"nothing at {url}")
-    assert url in URLS.values()
+    assert url in URLS.values() and password == "Hun7ter2"
     return tasks.regression(width)
 
 
@@ -55,6 +58,7 @@ def test_a_misspelt_key(tmp_path):
     assert_has_none(str(caught.value))
 
 
+@pytest.mark.processes
 def test_a_study_whose_task_has_one(tmp_path):
     pytest.importorskip("optuna")
     source = {**config(), "tune": {"space": {"task.width": [4, None]}, "trials": 4, "sampler": "random"}}
@@ -66,6 +70,36 @@ def test_a_study_whose_task_has_one(tmp_path):
     assert "task.url was pg://me:***@db/x and is" in refusal
     assert CliRunner().invoke(main, command).exit_code == 0
     assert_has_none(output + refusal + everything_in(tmp_path / "study"))
+
+
+def test_choices_that_differ_only_in_their_secrets(tmp_path, quick_trials):
+    space = {"task.url": [URLS["plain"], URLS["at"]], "task.password": ["Hun7ter2"]}
+    source = {**config(), "tune": {"space": space, "trials": 5, "sampler": "random"}}
+    best = training.tune(source, run_dir=tmp_path, quiet=True)
+    assert best.config["task"]["url"] in space["task.url"] and best.values["task.password"] == "Hun7ter2"
+    assert len({trial.params["task.url"] for trial in trials_in(tmp_path / "study.db")}) == 2
+    assert_has_none(everything_in(tmp_path))
+    with pytest.raises(ConfigError, match=r"task.url has a mask .* --set task.url="):
+        training.train(tmp_path / "best.yaml", run_dir=tmp_path / "again")
+
+
+def test_a_study_that_has_its_choices_in_clear_goes_on(tmp_path, quick_trials):
+    optuna, choices = pytest.importorskip("optuna"), [URLS["plain"], URLS["at"]]
+    older = optuna.create_study(storage=f"sqlite:///{tmp_path}/study.db", study_name="ipu-optim")
+    trial = older.ask()
+    url = trial.suggest_categorical("task.url", choices)
+    trial.set_user_attr("folder", "trials/first")
+    older.tell(trial, -1.0)
+    best = training.tune(
+        {**config(), "tune": {"space": {"task.url": choices}, "trials": 3}}, run_dir=tmp_path, quiet=True
+    )
+    assert (best.values, len(trials_in(tmp_path / "study.db"))) == ({"task.url": url}, 3)
+
+
+def test_a_checkpoint_has_no_secret(tmp_path):
+    training.train(config(password="Hun7ter2"), run_dir=tmp_path, quiet=True)
+    assert '"task.password": "***"' in everything_in(tmp_path)
+    assert_has_none(everything_in(tmp_path))
 
 
 @pytest.mark.slow

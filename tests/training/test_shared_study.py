@@ -72,6 +72,7 @@ def test_machines_that_start_together_share_the_trials(tmp_path, server):
     assert folders == [f"ipu-optim-{each.number:04d}" for each in trials]
 
 
+@pytest.mark.processes
 def test_a_connection_that_was_dropped_during_a_trial_is_opened_again(tmp_path, server, monkeypatch):
     def run(config, folder, report, request):
         server.stop()
@@ -85,6 +86,7 @@ def test_a_connection_that_was_dropped_during_a_trial_is_opened_again(tmp_path, 
     )
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("reports", [True, False])
 def test_a_server_that_goes_away_costs_no_trial(tmp_path, server, monkeypatch, reports):
     source, folders = study_of({"learning_rate": RATE}, trials=1, storage=server.url), []

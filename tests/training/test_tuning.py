@@ -45,6 +45,7 @@ def quick_trials(monkeypatch):
     return configs
 
 
+@pytest.mark.processes
 def test_real_trials_fail_alone_and_the_best_config_trains_to_its_score(tmp_path):
     source = study_of({"task.crash": [None, "kill"], "task.width": [4, "wide"]}, {"train_steps": 4}, trials=12)
     best = tune({**source, "tune": {**source["tune"], "sampler": "random"}}, run_dir=tmp_path, quiet=True)
@@ -105,6 +106,7 @@ def task():
 """
 
 
+@pytest.mark.processes
 def test_a_pruned_trial_stops_training(tmp_path, monkeypatch):
     monkeypatch.setattr(optuna.pruners, "MedianPruner", lambda: optuna.pruners.ThresholdPruner(upper=0.0))
     with pytest.raises(TrainingError, match="No trial has succeeded"):
@@ -112,6 +114,7 @@ def test_a_pruned_trial_stops_training(tmp_path, monkeypatch):
     assert saved_steps(tmp_path / "trials/ipu-optim-0000") == [2]
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("sampler", ["tpe", "random", "evolutionary"])
 def test_a_study_in_parts_equals_one_in_one_go(tmp_path, quick_trials, sampler):
     space = {"optimizer": ["adam", "sgdm"], "learning_rate": RATE}

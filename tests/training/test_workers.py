@@ -107,6 +107,7 @@ def test_a_lost_worker_ends_the_run_and_a_restart_equals_one_process(tmp_path, n
 
 
 @full
+@pytest.mark.slow
 def test_four_workers_equal_one_process(tmp_path, network):
     code, _, errors = finish(in_workers(network, tmp_path, 4, "--steps", 40))
     assert code == 0, errors
@@ -130,6 +131,7 @@ def test_a_nonfinite_loss_in_one_worker_stops_both(tmp_path, network):
 
 
 @full
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["launcher", "worker"])
 def test_a_signal_to_any_one_saves_and_stops_all(tmp_path, network, target):
     with started(in_workers(network, tmp_path, 2, "--steps", 10**8)) as process:
@@ -141,6 +143,7 @@ def test_a_signal_to_any_one_saves_and_stops_all(tmp_path, network, target):
 
 
 @full
+@pytest.mark.slow
 def test_the_chiefs_error_stops_the_others_at_once(tmp_path, network):
     tasks.run(tmp_path / "run", 1, optimizer="sgd")
     code, _, errors = finish(in_workers(network, tmp_path, 2))
@@ -174,6 +177,7 @@ def idle():
         wait_for(lambda: all(map(is_gone, workers)))
 
 
+@pytest.mark.processes
 def test_the_launcher_ends_the_rest_when_one_is_killed(idle):
     process, workers = idle
     os.kill(workers[0], signal.SIGSTOP)
@@ -183,6 +187,7 @@ def test_the_launcher_ends_the_rest_when_one_is_killed(idle):
     assert "worker 2 was ended by a signal (Killed)" in errors
 
 
+@pytest.mark.processes
 def test_workers_end_with_the_launcher_even_when_frozen(idle):
     process, workers = idle
     os.kill(workers[0], signal.SIGSTOP)
@@ -192,6 +197,7 @@ def test_workers_end_with_the_launcher_even_when_frozen(idle):
     assert process.communicate(timeout=600)[1].count("the launcher has died") >= 2
 
 
+@pytest.mark.processes
 def test_the_launcher_passes_ctrl_c_on(idle):
     idle[0].send_signal(signal.SIGINT)
     assert idle[0].wait(timeout=600) == 130
