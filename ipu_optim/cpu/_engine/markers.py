@@ -14,6 +14,7 @@ import tensorflow as tf
 SUM, INDEX, COUNT, FACTS = "sum", "replica_index", "replica_count", "facts"
 ASSUMED_EQUAL, SAME_SEED = "assumed_equal", "ipu_optim.same_seed"
 OUTFEED, INDEX_NAME = "ipu_optim.outfeed", f"ipu_optim.{INDEX}"
+PROCESS_SUM = "ipu_optim.process_sum"
 WEIGHT_UPDATE = "ipu_optim.weight_update"
 CHECKPOINT = "ipu_optim_recomputation_checkpoint"
 FROM_SEED = "ipu_optim_from_seed"
@@ -30,6 +31,11 @@ def kind(node: Any) -> str | None:
 
 def is_outfeed(node: Any) -> bool:
     return bool(node.op == "QueueEnqueueV2" and OUTFEED in node.name)
+
+
+def is_process_sum(node: Any) -> bool:
+    """Whether this is a Python function that adds a tensor up over processes, as a collective op does."""
+    return bool(node.op == "PyFunc" and PROCESS_SUM in node.name)
 
 
 def is_weight_update(node: Any) -> bool:

@@ -27,7 +27,7 @@ def meets(node: Any) -> bool:
 
 
 def is_per_process(node: Any) -> bool:
-    return bool(node.op.startswith(("Collective", "Horovod")))
+    return bool(node.op.startswith(("Collective", "Horovod"))) or markers.is_process_sum(node)
 
 
 def runs_once(node: Any) -> bool:

@@ -55,7 +55,7 @@ def uses_float16(library: Library) -> bool:
 
 
 def is_collective_sum(node: Any) -> bool:
-    return bool(node.op.startswith(("CollectiveReduce", "HorovodAllreduce")))
+    return bool(node.op.startswith(("CollectiveReduce", "HorovodAllreduce"))) or markers.is_process_sum(node)
 
 
 def is_all_reduce(node: Any) -> bool:
