@@ -16,6 +16,14 @@ def without_tuning_thread(dataset: tf.data.Dataset) -> tf.data.Dataset:
     return dataset.with_options(options)
 
 
+def has_unseeded_order(dataset: tf.data.Dataset) -> bool:
+    """Whether a dataset, or one that it reads from, shuffles differently in each process."""
+    dataset = getattr(dataset, "_dataset", dataset)  # A dataset of TensorFlow 1 wraps one of TensorFlow 2.
+    seeds = [getattr(dataset, name, None) for name in ("_seed", "_seed2")]
+    unseeded = all(seed is not None and tf.get_static_value(seed) == 0 for seed in seeds)
+    return unseeded or any(map(has_unseeded_order, dataset._inputs()))
+
+
 def restart_iterator(iterator: Any, dataset: tf.data.Dataset) -> Any:
     """Point an iterator at the start of a dataset, keeping the handle that traced programs hold."""
     return tf.raw_ops.MakeIterator(dataset=dataset._variant_tensor, iterator=iterator._iterator_resource)
