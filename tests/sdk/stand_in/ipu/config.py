@@ -56,6 +56,11 @@ class IPUConfig(_Closed):
     experimental: _Experimental = field(default_factory=_Experimental)
     _process_count: int = 1
 
+    @property
+    def multi_replica_process_count(self):
+        """A field of the options that the SDK's `get_ipu_config` returns."""
+        return self._process_count
+
     def configure_ipu_system(self, device="cpu"):
         global _configured
         if self.auto_select_ipus > attachable_ipus:
