@@ -1,10 +1,14 @@
 """Digits on parameter servers, with `optimizer()` and no pipeline.
 
-    python examples/parameter_server.py --workers 2 --stagger 1
-    python examples/parameter_server.py --workers 2 --synchronous --checkpoints runs/digits
+    python examples/parameter_server.py --listen-on-all-interfaces --stagger 1
+    python examples/parameter_server.py --listen-on-all-interfaces --synchronous --checkpoints runs/digits
 
-That starts one server and the workers on this host. On several hosts, run it once for each task with TF_CONFIG set.
-The processes listen on every interface with no authentication, so use a trusted network.
+That starts one server and two workers on this host. On several hosts, run it once for each task with TF_CONFIG set.
+
+TensorFlow's servers listen on every interface with no authentication, even if the cluster names only 127.0.0.1. So a
+cluster on one host needs that flag and a trusted network, or else a network namespace that has only loopback:
+
+    unshare -rn sh -c 'ip link set lo up && python examples/parameter_server.py'
 """
 
 from __future__ import annotations
@@ -13,6 +17,7 @@ import argparse
 import contextlib
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -28,6 +33,7 @@ import ipu_optim
 
 v1 = tf.compat.v1
 BATCH = 32
+LOOPBACK = re.compile(r"([\w.-]*localhost[\w.]*|127\.[\d.]+|\[([0:]+1|::ffff:127\.[\d.]+)\]):\d+", re.IGNORECASE)
 
 
 def work(server: tf.distribute.Server, cluster: tf.train.ClusterSpec, index: int, args: argparse.Namespace) -> None:
@@ -127,19 +133,29 @@ def launch(workers: int) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--workers", type=int, default=2, help="how many to start here, without TF_CONFIG")
+    parser.add_argument("--workers", type=int, help="how many to start here, without TF_CONFIG (default: 2)")
     parser.add_argument("--synchronous", action="store_true", help="average all workers' gradients in each update")
     parser.add_argument("--stagger", type=float, default=0, help="seconds between the starts of asynchronous workers")
     parser.add_argument("--steps", type=int, default=600, help="updates in all")
     parser.add_argument("--timeout", type=float, default=300, help="seconds to wait for another task")
     parser.add_argument("--checkpoints", help="a folder to save to and resume from")
+    parser.add_argument("--listen-on-all-interfaces", action="store_true", help="let a local cluster open its ports")
     args = parser.parse_args()
     if args.synchronous and args.stagger:
         parser.error("--stagger is for asynchronous training: synchronous workers wait for each other.")
-    if "TF_CONFIG" not in os.environ:
-        sys.exit(launch(args.workers))
-
     resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+    is_task = bool(resolver.cluster_spec())
+    address = resolver.cluster_spec().task_address(resolver.task_type, resolver.task_id) if is_task else "127.0.0.1:0"
+    if LOOPBACK.fullmatch(address) and len(socket.if_nameindex()) > 1 and not args.listen_on_all_interfaces:
+        parser.error(
+            "TensorFlow cannot listen on loopback alone, and would open ports on every interface, with no "
+            "authentication. Use a private network namespace (see --help), or give --listen-on-all-interfaces."
+        )
+    if not is_task:
+        sys.exit(launch(2 if args.workers is None else args.workers))
+    if args.workers not in (None, resolver.cluster_spec().num_tasks("worker")):
+        parser.error("--workers differs from the number of workers in TF_CONFIG. Leave it out.")
+
     server = tf.distribute.Server(resolver.cluster_spec(), resolver.task_type, resolver.task_id)
     if resolver.task_type == "ps":
         server.join()

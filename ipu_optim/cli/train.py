@@ -39,5 +39,9 @@ def train(
             options = [f"--run-dir={run_dir}", f"--timeout={timeout}", *(f"--set={each}" for each in settings)]
             options += [*([f"--steps={steps}"] if steps else []), *(["--", config] if config else [])]
             sys.exit(launcher.launch([sys.executable, "-m", "ipu_optim", "train", *options], workers, timeout))
-        launcher.end_with_launcher()
+        place = launcher.attach()
+        if place:
+            from ipu_optim.replicas.workers import connect_locally
+
+            connect_locally(*place, timeout)
         training.train(config, run_dir=run_dir, steps=steps, settings=settings, timeout=timeout)

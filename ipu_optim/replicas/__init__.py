@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
-from typing import Protocol, Sequence
+from typing import NoReturn, Protocol, Sequence
 
 import tensorflow as tf
 
-from ipu_optim.errors import IpuWarning
-from ipu_optim.replicas import collectives, parameter_servers, strategy, workers
+from ipu_optim.backend import choice
+from ipu_optim.errors import ConfigError
+from ipu_optim.replicas import environment, parameter_servers, popdist, strategy, workers
 from ipu_optim.replicas.device import DeviceReplicas
 from ipu_optim.replicas.processes import ProcessReplicas
 from ipu_optim.targets import Target
@@ -29,22 +29,32 @@ def current(
 
     `synchronous` is the number of gradients that a `SyncReplicasOptimizer` around it has averaged.
     """
-    if target.is_ipu:  # Under PopDist too, where the device's replicas span all processes.
+    on_servers = bool(synchronous) or parameter_servers.hold(weights)
+    if target.is_ipu:
+        if environment.several_workers() and not (on_servers or popdist.spans_processes()):
+            _refuse_to_train_alone()
         return DeviceReplicas(target)
     mirrored, joined = strategy.current(), workers.connected()
-    if synchronous or parameter_servers.hold(weights):
+    if on_servers:
         return parameter_servers.ServerReplicas(synchronous or 1)
-    if mirrored:
-        if joined:
-            raise ValueError("Both a strategy and connect() or Horovod would average the gradients. Use one of them.")
-        return strategy.StrategyReplicas(mirrored)
     if joined:
+        if mirrored:
+            raise ValueError("Both a strategy and connect() or Horovod would average the gradients. Use one of them.")
         return ProcessReplicas(DeviceReplicas(target), workers.summing(joined), joined.count, weights, applied_steps)
-    cluster = collectives.described_cluster()
-    if cluster and len(cluster.members) > 1:
-        message = "TF_CONFIG names several workers, but this one trains alone. Call ipu_optim.connect() first."
-        warnings.warn(message, IpuWarning, stacklevel=2)
-    return DeviceReplicas(target)
+    if not (mirrored and strategy.spans_processes(mirrored)) and environment.several_workers():
+        _refuse_to_train_alone()
+    return strategy.StrategyReplicas(mirrored) if mirrored else DeviceReplicas(target)
+
+
+def _refuse_to_train_alone() -> NoReturn:
+    fix = "Call ipu_optim.connect() first, or use a MultiWorkerMirroredStrategy."
+    if choice().is_sdk:
+        fix = (
+            "On an IPU, PopDist takes the place of ipu_optim.connect(): start the program with poprun, give the "
+            "IPUConfig to popdist.tensorflow.set_ipu_config, and make the update on the device."
+        )
+    problem = f"{environment.several_workers()}, but this one would train alone."
+    raise ConfigError(f"{problem} {fix} {environment.HOW_TO_TRAIN_ALONE}")
 
 
 def checked_count(replicas: Replicas, stated: int | None) -> tf.Tensor:

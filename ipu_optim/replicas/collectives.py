@@ -2,51 +2,16 @@
 
 from __future__ import annotations
 
-import json
-import os
-from typing import Any, NamedTuple, NoReturn
+from typing import Any
 
 import tensorflow as tf
 
 from ipu_optim import _compat, schema
+from ipu_optim.replicas import listening
+from ipu_optim.replicas.environment import Cluster
 
 _KEYS = 0x1B0_0000
 """Where our group and instance keys start, clear of those that TensorFlow's strategies count up from 0."""
-
-_EXAMPLE = '{"cluster": {"worker": ["host0:2222", "host1:2222"]}, "task": {"type": "worker", "index": 0}}'
-
-
-class Cluster(NamedTuple):
-    jobs: dict[str, list[str]]
-    job: str
-    task: int
-
-    @property
-    def members(self) -> list[tuple[str, int]]:
-        """The tasks that train, the chief first."""
-        return [(job, task) for job in ("chief", "worker") for task in range(len(self.jobs.get(job, ())))]
-
-
-def described_cluster() -> Cluster | None:
-    """Read `TF_CONFIG`. Returns None if it is unset or names no cluster."""
-    text = os.environ.get("TF_CONFIG", "").strip()
-
-    def refuse(problem: str) -> NoReturn:
-        schema.refuse("TF_CONFIG", text, f"{problem} Write it as {_EXAMPLE}")
-
-    try:
-        config = json.loads(text or "{}")
-        if not config or not config["cluster"]:
-            return None
-        cluster = Cluster(dict(config["cluster"]), config["task"]["type"], int(config["task"].get("index", 0)))
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        refuse(f"it is not JSON with a cluster and a task ({error!r}).")
-    for job, addresses in cluster.jobs.items():
-        if not isinstance(addresses, list) or not all(str(a).rpartition(":")[2].isdigit() for a in addresses):
-            refuse(f"{job!r} is not a list of host:port.")
-    if cluster.job != "evaluator" and not 0 <= cluster.task < len(cluster.jobs.get(cluster.job, ())):
-        refuse(f"the cluster has no task {cluster.task} of type {cluster.job!r}.")
-    return cluster
 
 
 class Collectives:
@@ -64,11 +29,16 @@ class Collectives:
                 "optimizer() under tf.compat.v1.train.replica_device_setter, with no pipeline."
             )
             schema.refuse("TF_CONFIG's ps", cluster.jobs["ps"], problem)
-        if (cluster.job, cluster.task) not in cluster.members:
+        for job in cluster.jobs.keys() - {"chief", "worker", "evaluator"}:
+            schema.refuse("TF_CONFIG's job", job, "its tasks would be left out of the mean. Name it chief or worker.")
+        members = [(job, task) for job in ("chief", "worker") for task in range(len(cluster.jobs.get(job, ())))]
+        if (cluster.job, cluster.task) not in members:
             schema.refuse("TF_CONFIG's task", cluster.job, "only a chief or a worker trains. Do not connect others.")
-        self.index, self.count = cluster.members.index((cluster.job, cluster.task)), len(cluster.members)
-        self._timeout, self._target = timeout, f"grpc://{cluster.jobs[cluster.job][cluster.task]}"
-        leader = f"/job:{cluster.members[0][0]}/replica:0/task:0"
+        address = cluster.jobs[cluster.job][cluster.task]
+        listening.check(address)
+        self.index, self.count = members.index((cluster.job, cluster.task)), len(members)
+        self._timeout, self._target = timeout, f"grpc://{address}"
+        leader = f"/job:{members[0][0]}/replica:0/task:0"
         try:
             self._config = _compat.start_collectives(
                 tf.train.ClusterSpec(cluster.jobs), cluster.job, cluster.task, leader

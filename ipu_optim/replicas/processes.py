@@ -18,6 +18,7 @@ _UNEQUAL = (
     "The workers do not start from the same state. Call workers.broadcast() with the variables of the model and "
     "the optimizer, after creating or restoring them."
 )
+_UNEVEN = "The workers have different numbers of replicas, so examples would weigh unequally. Give each as many IPUs."
 
 
 class ProcessReplicas:
@@ -38,12 +39,17 @@ class ProcessReplicas:
         """Also refuses workers that start apart, which equal gradients would never bring together."""
         step = tf.cast(self._applied_steps % 1024, tf.float32)
         sample = tf.concat([tf.cast(tf.reshape(w, [-1])[:_SAMPLE], tf.float32) for w in self._weights], 0)
-        *means, mean_step, mean_sample = packed_mean(
-            [*self._local.mean(tensors), step, sample], self._total, self._processes
+        replicas = self._local.count()
+        *means, mean_step, mean_sample, mean_replicas = packed_mean(
+            [*self._local.mean(tensors), step, sample, replicas], self._total, self._processes
         )
         apart = tf.reduce_any(tf.abs(sample - mean_sample) > 1e-5 * tf.abs(mean_sample))
         unequal = tf.not_equal(step, mean_step) | (apart & tf.equal(self._applied_steps, 0))
-        with tf.control_dependencies([tf.debugging.Assert(~unequal, [_UNEQUAL])]):
+        checks = [
+            tf.debugging.Assert(~unequal, [_UNEQUAL]),
+            tf.debugging.Assert(tf.equal(replicas, mean_replicas), [_UNEVEN]),
+        ]
+        with tf.control_dependencies(checks):
             return [tf.identity(mean) for mean in means]
 
     def count(self) -> tf.Tensor:

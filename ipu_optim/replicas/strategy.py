@@ -33,6 +33,10 @@ def current() -> tf.distribute.Strategy | None:
     return None
 
 
+def spans_processes(strategy: tf.distribute.Strategy) -> bool:
+    return bool(strategy.num_replicas_in_sync > len(strategy.extended.worker_devices))
+
+
 def update_once(update: Callable[[Any], tf.Operation], tensors: Any, changed: Sequence[tf.Variable]) -> tf.Operation:
     """Call `update` once in this process, with its replicas' mean of a structure of tensors.
 
@@ -71,7 +75,7 @@ class StrategyReplicas:
 
     def mean(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         strategy, devices = self._strategy, self._strategy.extended.worker_devices
-        if strategy.num_replicas_in_sync == len(devices):
+        if not spans_processes(strategy):
             return list(tensors)
 
         def total(tensor: tf.Tensor) -> tf.Tensor:

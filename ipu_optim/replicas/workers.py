@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import itertools
+import socket
 import time
-from typing import Any, Callable, Iterable, Protocol
+from typing import Any, Callable, Iterable, Protocol, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from ipu_optim import _compat, schema
 from ipu_optim.backend import backend
-from ipu_optim.errors import BackendError, WorkerError
-from ipu_optim.replicas import collectives, horovod
+from ipu_optim.errors import BackendError, ConfigError, WorkerError
+from ipu_optim.replicas import collectives, environment, horovod
 
 _TIMEOUT = 300.0
 _ABORT_SECONDS = 1.0
+_NOT_ON_AN_IPU = (
+    "A program on an IPU cannot run the host's collectives. Start it with poprun and PopDist instead: "
+    "its replicas then span all processes, and a factory averages over them with no call to connect()."
+)
 _connected: Workers | None = None
 
 
@@ -71,11 +76,16 @@ class Workers:
     def shard(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
         """Return this worker's elements: element k goes to worker k mod `count`.
 
-        Shuffle with a seed, so that all see one order. An incomplete last round is dropped, so that all
-        run out together.
+        All must see one order, so a shuffle without a seed is refused. An incomplete last round is dropped, so
+        that all run out together.
         """
         if self.count == 1:
             return dataset
+        if _compat.has_unseeded_order(dataset):
+            raise ValueError(
+                "The dataset is shuffled without a seed, so the workers would repeat some examples and miss others. "
+                "Give shuffle() and list_files() the same seed in all workers, or shuffle after shard()."
+            )
         rounds = dataset.enumerate().window(self.count, drop_remainder=True)
         own = rounds.flat_map(lambda *parts: tf.data.Dataset.zip(parts).skip(self.index).take(1))
         return own.map(lambda _, element: element)
@@ -131,30 +141,49 @@ def connect(timeout: float = _TIMEOUT) -> Workers:
     """Join the other workers of this run. From then on every factory averages over all of them.
 
     The engine follows from how the process was started: TensorFlow's collectives with `TF_CONFIG`, Horovod under
-    `horovodrun`, and otherwise none, as a single worker. Call this before TensorFlow runs anything.
+    `horovodrun`, and otherwise none, as a single worker. Call this before TensorFlow runs anything. With
+    `IPU_OPTIM_TRAIN_ALONE=1` in its environment, a process is a single worker however it was started.
 
     Args:
         timeout: How many seconds to wait for the others, at the start and at each update.
     """
-    global _connected
     timeout = schema.convert("timeout", timeout, schema.Positive)
     if _connected:
         if timeout != _connected._timeout:
             schema.refuse("timeout", timeout, f"this process has joined with {_connected._timeout:g}. Connect once.")
         return _connected
-    cluster = collectives.described_cluster()
+    if environment.is_set(environment.ALONE):
+        return Workers(_Alone(), timeout)
+    cluster = environment.described_cluster()
     by_config = cluster if cluster and sum(map(len, cluster.jobs.values())) > 1 else None
-    by_horovod = horovod.was_launched() or horovod.is_running()
+    by_horovod = environment.launcher_size() or horovod.is_running()
     if not (by_config or by_horovod):
         return Workers(_Alone(), timeout)
     if backend() != "cpu":
-        raise BackendError(
-            "A program on an IPU cannot run the host's collectives. Start it with poprun and PopDist instead: "
-            "its replicas then span all processes, and a factory averages over them with no call to connect()."
-        )
+        raise BackendError(f"{_NOT_ON_AN_IPU} {environment.HOW_TO_TRAIN_ALONE}")
     if by_config and by_horovod:
         raise BackendError("This process has TF_CONFIG, and was also started by Horovod. Use one of the two.")
-    workers = Workers(collectives.Collectives(by_config, timeout) if by_config else horovod.Horovod(timeout), timeout)
+    return _join(collectives.Collectives(by_config, timeout) if by_config else horovod.Horovod(timeout), timeout)
+
+
+def connect_locally(index: int, count: int, peers: Sequence[socket.socket], timeout: float) -> Workers:
+    """Join the workers that `ipu-optim train --workers` has started. `connect()` then returns them."""
+    timeout, others = schema.convert("timeout", timeout, schema.Positive), environment.several_workers()
+    if others:
+        raise ConfigError(
+            f"--workers starts a run of its own, but {others}. Drop --workers to join those. For a separate run, set "
+            f"{environment.ALONE}=1."
+        )
+    if backend() != "cpu":
+        raise BackendError(_NOT_ON_AN_IPU)
+    from ipu_optim.replicas.sockets import SocketPairs  # Beside an SDK, the fallback is never loaded.
+
+    return _join(SocketPairs(index, count, peers, timeout), timeout)
+
+
+def _join(engine: Engine, timeout: float) -> Workers:
+    global _connected
+    workers = Workers(engine, timeout)
     workers.mean(0)  # Wait until all have started.
     _connected = workers
     return workers
@@ -168,5 +197,5 @@ def summing(workers: Workers) -> Callable[[tf.Tensor], tf.Tensor]:
 def connected() -> Workers | None:
     """Return the workers that `connect()`, or the program's own `hvd.init()`, has joined."""
     if _connected is None and horovod.is_running() and backend() == "cpu":
-        return connect()
+        connect()
     return _connected

@@ -45,6 +45,23 @@ def is_running(pid):
     return status.exists() and "zombie" not in status.read_text()
 
 
+def listening_sockets(pid):
+    """Return the kernel's lines on those of a process's sockets that others could connect or send to."""
+    held = set()
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # It was closed meanwhile.
+            held.add(os.readlink(descriptor))
+
+    def rows(*tables):
+        paths = [Path(f"/proc/{pid}/net/{table}") for table in tables]
+        return [line.split() for path in paths if path.exists() for line in path.read_text().splitlines()[1:]]
+
+    found = [(row, row[9]) for row in rows("tcp", "tcp6") if row[3] == "0A"]  # TCP_LISTEN
+    found += [(row, row[9]) for row in rows("udp", "udp6")]
+    found += [(row, row[6]) for row in rows("unix") if row[3] == "00010000"]  # __SO_ACCEPTCON
+    return [" ".join(row) for row, inode in found if f"socket:[{inode}]" in held]
+
+
 def results(folder):
     return [json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))]
 

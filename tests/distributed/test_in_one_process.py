@@ -1,14 +1,18 @@
 """What needs no second process: packing, a single worker, and the combinations that are refused."""
 
+import contextlib
 import json
+import socket
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import ipu_optim
-from ipu_optim import ConfigError, IpuWarning, ipu, sgd
+from ipu_optim import ConfigError, ipu, sgd
 from ipu_optim.replicas import processes
+from ipu_optim.replicas.sockets import SocketPairs
+from ipu_optim.replicas.workers import Workers
 from tests.harness import train
 
 v1 = tf.compat.v1
@@ -42,16 +46,23 @@ def test_with_no_cluster_there_is_one_worker(mode):
         assert train(sgd(1, replicas=1), [[2]], mode).w == -2
 
 
-def test_a_worker_that_forgets_to_connect_is_told(monkeypatch):
-    set_cluster(monkeypatch, TWO)
-    with pytest.warns(IpuWarning, match="trains alone"):
-        train(sgd(1), [[1]], "function")
+@pytest.mark.parametrize("api", [tf.data, v1.data], ids=["v2", "v1"])
+def test_workers_cannot_shard_an_order_that_they_do_not_share(api, mode):
+    workers = Workers(SocketPairs(0, 2, [], 1), 1)
+    tf.random.set_seed(None)
+    with tf.Graph().as_default() if mode == "graph" else contextlib.nullcontext():
+        numbers = api.Dataset.range(8)
+        for dataset in numbers.shuffle(8), numbers.shuffle(8).repeat().batch(2), api.Dataset.list_files(__file__):
+            with pytest.raises(ValueError, match="shuffled without a seed"):
+                workers.shard(dataset)
+        workers.shard(numbers.shuffle(8, seed=0).batch(2))
 
 
 @pytest.mark.parametrize(
     ("jobs", "job", "index", "message"),
     [
         ({**TWO, "ps": ["127.0.0.1:2224"]}, "worker", 0, "no use for parameter servers"),
+        ({**TWO, "master": ["127.0.0.1:2224"]}, "worker", 0, "'master'.*left out of the mean"),
         (TWO, "worker", 2, "no task 2 of type 'worker'"),
         (TWO, "evaluator", 0, "only a chief or a worker"),
         ({"worker": "127.0.0.1:2222"}, "worker", 0, "not a list of host:port"),
@@ -73,6 +84,7 @@ def test_a_malformed_tf_config(text, monkeypatch):
 def test_connecting_too_late(monkeypatch):
     tf.constant(1) + 1
     set_cluster(monkeypatch, TWO)
+    monkeypatch.setattr(socket, "if_nameindex", lambda: [(1, "lo")])
     with pytest.raises(RuntimeError, match=r"Call ipu_optim.connect\(\) first"):
         ipu_optim.connect()
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from ipu_optim import ConfigError
 from ipu_optim.training import train
 from ipu_optim.training.cluster import launcher
+from tests.distributed.cluster import listening_sockets
 from tests.shared import FULL, full
 from tests.training import tasks
 from tests.training.tasks import assert_close, assert_same_bits, everything, log, saved_steps, stored
@@ -83,16 +83,17 @@ def assert_equals_one_process(folder, count, steps):
     [(signal.SIGSTOP, 1), *(pytest.param(*case, marks=full) for case in [(signal.SIGKILL, 1), (signal.SIGKILL, 0)])],
 )
 @pytest.mark.slow
-def test_a_lost_worker_ends_the_run_and_a_restart_equals_one_process(tmp_path, network, fault, victim):
+def test_nothing_listens_a_lost_worker_ends_the_run_and_a_restart_equals_one_process(tmp_path, network, fault, victim):
     # The timeout also covers the start, where a loaded machine can set workers far apart.
     with started(in_workers(network, tmp_path, 2, "--steps", 10**8, "--timeout", 20)) as process:
         wait_for(lambda: saved_steps(tmp_path / "run"), process)
         workers = children(process)
+        assert [listening_sockets(pid) for pid in (process.pid, *workers)] == [[], [], []]
         os.kill(workers[victim], fault)
         _, errors = process.communicate(timeout=600)
     assert process.returncode == 1
     assert "The run has stopped" in errors
-    assert fault == signal.SIGKILL or "lost touch with the others" in errors
+    assert "lost touch with the others" in errors
     assert "Traceback" not in errors
     assert all(map(is_gone, workers))
 
@@ -154,8 +155,8 @@ def test_the_chiefs_error_stops_the_others_at_once(tmp_path, network):
 
 IDLE = """
 import os, signal, sys, time
-from ipu_optim.training.cluster.launcher import end_with_launcher
-end_with_launcher()
+from ipu_optim.training.cluster.launcher import attach
+place = attach()
 signal.signal(signal.SIGINT, lambda *_: sys.exit(130))
 os.write(1, b"ready\\n")
 time.sleep(600)
@@ -203,7 +204,18 @@ def test_the_launcher_passes_ctrl_c_on(idle):
     assert idle[0].wait(timeout=600) == 130
 
 
-def test_a_worker_starts_no_cluster_of_its_own(monkeypatch):
-    monkeypatch.setenv("TF_CONFIG", "{}")
-    with pytest.raises(ConfigError, match="TF_CONFIG makes this one worker"):
-        launcher.launch(["false"], 2, 1)
+GREETING = """
+import os
+from ipu_optim.training.cluster.launcher import attach
+index, count, peers = attach()
+if index:
+    peers[0].sendall(b"%d of %d" % (index, count))
+else:  # Reading to the end returns only if no other process holds a copy of the socket that has closed.
+    os.write(1, b", ".join(peer.makefile("rb").read() for peer in peers))
+"""
+
+
+@pytest.mark.processes
+def test_the_chief_has_a_socket_to_each_worker_and_sees_it_close(capfd):
+    assert launcher.launch([sys.executable, "-c", GREETING], 3, 60) == 0
+    assert capfd.readouterr().out == "1 of 3, 2 of 3"

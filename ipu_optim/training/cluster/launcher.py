@@ -11,23 +11,29 @@ import subprocess
 import sys
 import threading
 import time
-from typing import Sequence
+from typing import NamedTuple, Sequence
 
-from ipu_optim.errors import ConfigError
 from ipu_optim.training.errors import TrainingError
 from ipu_optim.training.signals import STOP_SIGNALS, fate
 
-_LIFELINE = "IPU_OPTIM_LAUNCHER_PIPE"
-_LAUNCHED = ("TF_CONFIG", "HOROVOD_RANK", "OMPI_COMM_WORLD_RANK")
+_INHERITED = "IPU_OPTIM_LAUNCHER"
+"""The variable that tells a worker its place, and the file descriptors that it has inherited."""
 _GRACE_SECONDS = 5.0
 """How long the others have to tell of their own errors, once one worker has failed."""
 
 
+class Place(NamedTuple):
+    """A worker's place in the run. The chief has a socket to each other worker, and each of those one to the chief."""
+
+    worker: int
+    workers: int
+    peers: list[socket.socket]
+
+
 def launch(command: Sequence[str], count: int, timeout: float) -> int:
     """Run `command` as `count` workers, pass signals on to them, and return the run's exit status."""
-    for name in filter(os.environ.get, _LAUNCHED):
-        raise ConfigError(f"--workers starts a cluster of its own, but {name} makes this one worker. Drop either.")
-    cluster = {"worker": [f"127.0.0.1:{port}" for port in _free_ports(count)]}
+    pairs = [socket.socketpair() for _ in range(count - 1)]
+    ends = [[chiefs for chiefs, _ in pairs], *([others] for _, others in pairs)]
     workers: list[subprocess.Popen[bytes]] = []
 
     def forward(number: int, frame: object) -> None:
@@ -37,15 +43,17 @@ def launch(command: Sequence[str], count: int, timeout: float) -> int:
     previous = {number: signal.signal(number, forward) for number in STOP_SIGNALS}
     reader, writer = os.pipe()
     try:
-        for index in range(count):
-            config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
-            environment = {**os.environ, "TF_CONFIG": config, _LIFELINE: str(reader)}
+        for index, peers in enumerate(ends):
+            descriptors = [reader, *(peer.fileno() for peer in peers)]
+            environment = {**os.environ, _INHERITED: json.dumps([index, count, *descriptors])}
             # In a group of its own, a worker gets Ctrl-C only once, and a hang-up if it is stopped when we die.
             workers.append(
                 subprocess.Popen(
-                    command, env=environment, stdin=subprocess.DEVNULL, pass_fds=[reader], preexec_fn=os.setpgrp
+                    command, env=environment, stdin=subprocess.DEVNULL, pass_fds=descriptors, preexec_fn=os.setpgrp
                 )
             )
+            for peer in peers:  # While we hold a copy, the other end cannot tell that this worker has died.
+                peer.close()
         return _supervise(workers, timeout)
     finally:
         for worker in workers:
@@ -57,18 +65,22 @@ def launch(command: Sequence[str], count: int, timeout: float) -> int:
             signal.signal(number, handler)
 
 
-def end_with_launcher() -> None:
-    """In a worker that `launch` has started, end this process as soon as the launcher is gone."""
-    descriptor = os.environ.pop(_LIFELINE, None)
+def attach() -> Place | None:
+    """In a worker that `launch` has started, return its place, and end the process as soon as the launcher is gone."""
+    if _INHERITED not in os.environ:
+        return None
+    index, count, lifeline, *peers = json.loads(os.environ.pop(_INHERITED))
+    for descriptor in (lifeline, *peers):
+        os.set_inheritable(descriptor, False)
 
-    def watch(pipe: int) -> None:
-        os.read(pipe, 1)  # Nothing is ever written, so this returns when the other end closes.
+    def watch() -> None:
+        os.read(lifeline, 1)  # Nothing is ever written, so this returns when the other end closes.
         with contextlib.suppress(OSError):
             print("Error: the launcher has died. Run the same command to go on.", file=sys.stderr, flush=True)
         os._exit(1)
 
-    if descriptor:
-        threading.Thread(target=watch, args=[int(descriptor)], daemon=True).start()
+    threading.Thread(target=watch, daemon=True).start()
+    return Place(index, count, [socket.socket(fileno=peer) for peer in peers])
 
 
 def _supervise(workers: Sequence[subprocess.Popen[bytes]], timeout: float) -> int:
@@ -87,11 +99,3 @@ def _supervise(workers: Sequence[subprocess.Popen[bytes]], timeout: float) -> in
     endings = ["did not end, and was killed" if code is None else fate(code) for code in codes]
     fates = "; ".join(f"worker {index} {ending}" for index, ending in enumerate(endings))
     raise TrainingError(f"The run has stopped: {fates}. Run the same command to go on from the last checkpoint.")
-
-
-def _free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for each in sockets:
-            each.bind(("127.0.0.1", 0))
-        return [each.getsockname()[1] for each in sockets]
