@@ -80,6 +80,7 @@ COMMON = [
         **{"loss_scale": "dynamic", "stall_after": 3, "skip_nonfinite": True, "skip_norm": 100},
         **{"gradient_accumulation_count": 4, "reduction": "sum", "gradient_dtype": "float16"},
         **{"replicas": 2, "scale_learning_rate": "sqrt", "clip_norm": 1, "clip_tensor_norm": 0.9, "clip_value": 0.8},
+        **{"learning_rate_factor": 2, "clip_value_first": True},
         **{"weight_decay": 0.01, "exclude_from_weight_decay": ["bias"], "l2_regularization": 0.02},
         **{"decoupled_decay": True, "decay_with_rate": False, "master_weights": True, "state_dtype": "bfloat16"},
         **{"outline_updates": True, "moving_average": 0.9, "var_list": ["w"], "outputs": (None, "loss")},

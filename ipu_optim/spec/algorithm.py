@@ -18,7 +18,7 @@ Builder = Callable[..., tf.compat.v1.train.Optimizer]
 
 DECAY_OPTIONS = ("weight_decay", "exclude_from_weight_decay")
 """A builder that has these parameters is given the common options, and decays the weights itself."""
-_RESERVED = ("optimizer", "dialect", "key", "base")
+_RESERVED = ("optimizer", "dialect", "key", "base", "ignore")
 
 
 @dataclass(frozen=True, eq=False)

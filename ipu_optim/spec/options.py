@@ -124,9 +124,11 @@ class Options(schema.Settings):
     scale_learning_rate: Literal["none", "linear", "sqrt"] = option(
         "none", "Multiply the rate by the number of replicas, or by its root."
     )
+    learning_rate_factor: Positive = option(1.0, "Multiply the rate by this, also one that the last stage supplies.")
     clip_norm: Any = changing.option(None, "The largest norm of all true gradients together.", Optional[Positive])
     clip_tensor_norm: Optional[Positive] = option(None, "The largest norm of each true gradient.")
     clip_value: Optional[Positive] = option(None, "The largest magnitude of each element of a true gradient.")
+    clip_value_first: bool = option(False, "Apply clip_value before clip_tensor_norm, as Keras 2.6 does.")
     weight_decay: Any = changing.option(
         0.0, "Decoupled in adamw and lamb, L2 on the true gradient in adam and sgd.", NonNegative
     )
@@ -241,5 +243,7 @@ class Options(schema.Settings):
             )
         if self.dynamic_scale and not self.auto_scale and self.skip_nonfinite is False:
             refuse("skip_nonfinite", False, "a dynamic loss scale overflows by design. Remove it, or fix the scale.")
+        if self.clip_value_first and not (self.clip_value and self.clip_tensor_norm):
+            refuse("clip_value_first", True, "it orders clip_value and clip_tensor_norm. Set both, or remove it.")
         if self.weighted and self.reduction == "sum":
             refuse("reduction", "sum", "a 'weight' output asks for a weighted mean. Remove one of the two.")

@@ -38,7 +38,7 @@ def on_host(options: Options, step: int) -> float:
         return _evaluate(lambda: source) if isinstance(source, tf.Variable) else source
 
     with np.errstate(all="ignore"):  # The branch that `where` drops may overflow.
-        return float(_rate(options, HOST, step, unscheduled))
+        return float(_rate(options, HOST, step, unscheduled)) * options.learning_rate_factor
 
 
 def _rate(options: Options, xp: Arithmetic, step: Any, unscheduled: Callable[[Number], Any]) -> Number:

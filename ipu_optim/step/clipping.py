@@ -58,8 +58,10 @@ def scale_and_clip(gradient: tf.Tensor, factor: tf.Tensor | None, options: Optio
         gradient = tf.cast(gradient, tf.float32)
         if factor is not None:
             gradient = gradient * factor
+        if options.clip_value and options.clip_value_first:
+            gradient = tf.clip_by_value(gradient, -options.clip_value, options.clip_value)
         if options.clip_tensor_norm:
             gradient = gradient * shrinkage(norm(gradient), options.clip_tensor_norm)
-        if options.clip_value:
+        if options.clip_value and not options.clip_value_first:
             gradient = tf.clip_by_value(gradient, -options.clip_value, options.clip_value)
     return gradient

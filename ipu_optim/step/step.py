@@ -142,9 +142,10 @@ class Step:
     def _rate_factor(self, engine: replicas.Replicas) -> Any:
         options = self.options
         if not options.replicas and options.scale_learning_rate == "none":
-            return None
+            return None if options.learning_rate_factor == 1 else options.learning_rate_factor
         count = replicas.checked_count(engine, options.replicas)
-        return count ** {"none": 0.0, "linear": 1.0, "sqrt": 0.5}[options.scale_learning_rate]
+        power = {"none": 0.0, "linear": 1.0, "sqrt": 0.5}[options.scale_learning_rate]
+        return count**power * options.learning_rate_factor
 
 
 def _all_of(*conditions: tf.Tensor | None) -> tf.Tensor | None:
