@@ -333,3 +333,13 @@ def test_never_nan(name, data):
 def test_refusals(config, options, message):
     with pytest.raises(ConfigError, match=message):
         sgd(config, **options)
+
+
+def test_speed_and_time_decay():
+    options = {"schedule": "cosine", **DECAY, "speed": 3, "offset": -2, "time_decay": 0.5}
+    function = sgd(options)
+    expected = [float(keras.CosineDecay(0.5, 30)(3 * step + 2)) / (1 + 0.5 * step) for step in STEPS]
+    on_device = [rate.on_device(spec_of(function).options, tf.constant(step)) for step in STEPS]
+    np.testing.assert_allclose([[*map(function.learning_rate_at, STEPS)], on_device], [expected] * 2, atol=1e-7)
+    with pytest.raises(ConfigError, match=r"speed: 3 .*lengths too"):
+        sgd({"schedule": "cosine", "initial": 1, "speed": 3}, total_steps=30)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Optional, Sequence
 
 import tensorflow as tf
+from typing_extensions import Literal
 
 from ipu_optim.optimizers._shared import decay_of, is_set
 from ipu_optim.registry import register
@@ -29,6 +30,8 @@ def adafactor(
     momentum: ChangingFraction = 0.0,
     factored: bool = True,
     min_dim_size_to_factor: Count = 128,
+    factored_axes: Literal["longest", "last"] = "longest",
+    decay_first: bool = False,
 ) -> UpdateRule:
     """Adafactor: `u = g / sqrt(v)`, `w -= rate * (rms(w) * u / max(1, rms(u)) + weight_decay * w)`.
 
@@ -44,14 +47,18 @@ def adafactor(
         relative_step: Step at a rate of at most `1 / sqrt(t)`, as PyTorch and Keras do.
         momentum: The decay of a mean of the steps. Above 0, it takes a slot of the weight's size.
         factored: If false, keep all of `v` for every weight.
-        min_dim_size_to_factor: A weight is factored along its two longest axes, if both are at least this long.
+        min_dim_size_to_factor: A weight is factored along two axes, if both are at least this long.
+        factored_axes: Which two: the longest, or the last as in Keras and PyTorch.
+        decay_first: Take `rms(w)` after the weight's decay, as Keras does.
     """
     has_momentum = is_set(momentum)
 
     def axes_of(shape: Sequence[int]) -> Sequence[int]:
         """Return the two axes that are factored, in their order, or none."""
-        longest = sorted(range(len(shape)), key=shape.__getitem__)[-2:]
-        return sorted(longest) if factored and len(shape) > 1 and shape[longest[0]] >= min_dim_size_to_factor else ()
+        axes = range(len(shape))
+        chosen = sorted((sorted(axes, key=shape.__getitem__) if factored_axes == "longest" else axes)[-2:])
+        is_large = len(chosen) == 2 and min(shape[axis] for axis in chosen) >= min_dim_size_to_factor
+        return chosen if factored and is_large else ()
 
     def mean_over(which: int) -> Slot:
         def shape_for(shape: Shape) -> Sequence[int] | None:
@@ -78,14 +85,14 @@ def adafactor(
         else:
             v = averaged(v, square)
             u = w.gradient / tf.sqrt(v)
+        decay = decay_of(w, weight_decay, exclude_from_weight_decay)
+        decayed = w.value - learning_rate * decay * w.value if is_set(decay) else w.value
         size = tf.minimum(learning_rate, t**-0.5) if relative_step else learning_rate
         if clipping_threshold:
             size = size * shrinkage(_rms(u), clipping_threshold)
         if multiply_by_parameter_scale:
-            size = size * tf.maximum(_rms(w.value), min_parameter_scale)
+            size = size * tf.maximum(_rms(decayed if decay_first else w.value), min_parameter_scale)
         mean_step = tuple(momentum * mean + (1 - momentum) * size * u for mean in mean_step)
-        decay = decay_of(w, weight_decay, exclude_from_weight_decay)
-        decayed = w.value - learning_rate * decay * w.value if is_set(decay) else w.value
         return (decayed - (mean_step[0] if has_momentum else size * u), rows, columns, v, *mean_step)
 
     slots = {

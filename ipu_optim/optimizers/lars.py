@@ -27,6 +27,8 @@ def lars(
     rate_in_momentum: bool = True,
     denominator: Literal["norm_of_sum", "sum_of_norms"] = "norm_of_sum",
     exclude_from_layer_adaptation: Optional[Patterns] = None,
+    gradient_decay: NonNegative = 0.0,
+    exclude_from_gradient_decay: Patterns = (),
 ) -> UpdateRule:
     """LARS: momentum on `u = g + weight_decay * w`, at `rate * trust_coefficient * norm(w) / norm(u)`.
 
@@ -39,6 +41,8 @@ def lars(
         denominator: norm_of_sum is Model Garden's `norm(u)`. sum_of_norms is Graphcore's
             `norm(g) + weight_decay * norm(w)`.
         exclude_from_layer_adaptation: Weights that keep the plain rate. Unset, those excluded from decay.
+        gradient_decay: Add this times `w` to `g` before anything else, as Graphcore's TensorFlow 1 CNNs do.
+        exclude_from_gradient_decay: Weights that `gradient_decay` spares.
     """
     if denominator == "sum_of_norms" and not rate_in_momentum:
         refuse("denominator", denominator, "it needs rate_in_momentum. Remove one of the two settings.")
@@ -52,6 +56,7 @@ def lars(
         return learning_rate * trust_ratio(size, length, trust_coefficient * quotient(size, total + epsilon)) * u
 
     def update(w: Parameter, accumulator: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        w = w._replace(gradient=plus_decay(w.gradient, w, decay_of(w, gradient_decay, exclude_from_gradient_decay)))
         decay = decay_of(w, weight_decay, exclude_from_weight_decay)
         u = plus_decay(w.gradient, w, decay)
         u = adapted(u, w, decay) if rate_in_momentum else u

@@ -20,6 +20,7 @@ def rmsprop(
     centered: bool = False,
     initial_mean_square: NonNegative = 1.0,
     epsilon_inside_root: bool = True,
+    rate_in_momentum: bool = True,
 ) -> UpdateRule:
     """RMSProp as in TensorFlow 1: `a = momentum * a + rate * g / sqrt(rms + epsilon)`, `w -= a`.
 
@@ -30,6 +31,7 @@ def rmsprop(
         centered: Subtract the squared mean gradient from `rms`.
         initial_mean_square: Where `rms` starts. Keras starts it at 0.
         epsilon_inside_root: If false, add epsilon to the root, as Keras 2 does without momentum.
+        rate_in_momentum: If false, apply the rate after the momentum, as PyTorch does.
     """
     slots = {"rms": initial_mean_square, **({"mg": 0.0} if centered else {})}
     slots.update({"momentum": 0.0} if is_set(momentum) else {})
@@ -41,9 +43,9 @@ def rmsprop(
             state["mg"] = decay * state["mg"] + (1 - decay) * w.gradient
             spread = tf.maximum(spread - tf.square(state["mg"]), 0.0)  # Rounding can take it below zero.
         root = tf.sqrt(spread + epsilon) if epsilon_inside_root else tf.sqrt(spread) + epsilon
-        step = learning_rate * w.gradient / root
+        step = (learning_rate * w.gradient if rate_in_momentum else w.gradient) / root
         if is_set(momentum):
             step = state["momentum"] = momentum * state["momentum"] + step
-        return (w.value - step, *state.values())
+        return (w.value - (step if rate_in_momentum else learning_rate * step), *state.values())
 
     return UpdateRule("RMSProp", update, slots, squares=("rms",))

@@ -26,7 +26,7 @@ def _before_offset(key: str, value: Any) -> str | float:
 
 @dataclass(frozen=True)
 class Schedule(Settings):
-    """A rate as a function of `x = step - offset`. Subclasses register under their `name`."""
+    """A rate as a function of `x = speed * step - offset`. Subclasses register under their `name`."""
 
     name: ClassVar[str]
     offset: Offset = option(0.0, "The step at which the schedule starts.", epochs="offset_epochs")
@@ -49,6 +49,8 @@ class Schedule(Settings):
         fraction="cooldown_fraction",
     )
     interval: Count = option(1, "The rate changes only every so many steps.", epochs="interval_epochs")
+    speed: Count = option(1, "How far x moves at each step, for lengths that count micro-batches.")
+    time_decay: NonNegative = option(0.0, "Divide the rate by 1 + time_decay * step, as Keras 2.6's decay does.")
 
     def __init_subclass__(cls, name: str) -> None:
         cls.name = name
@@ -73,12 +75,15 @@ class Schedule(Settings):
         """Refuse options that do not fit together."""
 
     def rate(self, xp: Arithmetic, step: Number) -> Number:
-        x = xp.held(step, self.interval) - self.offset
+        step = xp.held(step, self.interval)
+        x = (step if self.speed == 1 else self.speed * step) - self.offset
         rate = self.curve(xp, x if self.before_offset == "extrapolate" else xp.maximum(x, 0.0))
         if not isinstance(self.before_offset, str):
             rate = xp.where(x > 0, rate, self.before_offset)
         if self.cooldown_steps:
             rate = rate * (1 - xp.progress(xp.maximum(x - self.cooldown_start, 0.0), self.cooldown_steps))
+        if self.time_decay:
+            rate = rate / (1 + self.time_decay * step)
         if self.maximum is not None:
             rate = xp.minimum(rate, self.maximum)
         return xp.maximum(rate, self.minimum)

@@ -99,6 +99,9 @@ def _parse_schedule(given: Mapping[str, Any], length: RunLength, warmup: Warmup 
         delay = warmup.steps if warmup and warmup.mode == "shift" else 0
         delay += schema.convert(f"{_RATE}.offset", values.get("offset", 0), float)
         end = length.total_steps - delay
+        speed = schema.convert(f"{_RATE}.speed", values.get("speed", 1), schema.Count)
+        if speed != 1:
+            schema.refuse(f"{_RATE}.speed", speed, "give the schedule's lengths too, in its own steps.")
         if end < 1:
             problem = f"the decay only starts at step {delay:g}. Run for longer."
             schema.refuse("total_steps", length.total_steps, problem)
