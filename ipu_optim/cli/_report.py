@@ -13,7 +13,7 @@ from ipu_optim.config import explanation
 from ipu_optim.config.document import normalize_key
 from ipu_optim.config.explanation import Curve, Row
 from ipu_optim.config.loading import Loaded
-from ipu_optim.config.section import Origin
+from ipu_optim.config.section import Origin, readable
 
 Memory = Dict[str, Dict[str, float]]
 """The bytes per parameter of each slot, by dtype or by group."""
@@ -28,13 +28,27 @@ def show(loaded: Loaded, name: str, curve: Curve | None, steps: list[int], memor
     parts = explanation.order_of_step(loaded.function)
     columns(out, [(str(number), *part) for number, part in enumerate(parts, 1)], ("dim", "cyan", ""))
     _memory(out, memory, in_groups)
-    _rate(out, loaded, curve, steps)
+    epochs = explanation.rates_by_epoch(loaded)
+    if epochs:
+        heading(out, "Learning rate", "set between epochs by `ipu-optim train`")
+        columns(out, [(span, shown(rate)) for span, rate in epochs], ("", ""))
+    else:
+        _rate(out, loaded, curve, steps)
     _group_rates(out, loaded, steps)
-    warnings = [*loaded.warnings, *loaded.trainer_only]
-    heading(out, "Warnings", "" if warnings else "none", "bold yellow" if warnings else "bold")
+    heading(out, "Warnings", "" if loaded.warnings else "none", "bold yellow" if loaded.warnings else "bold")
+    _messages(out, loaded, loaded.warnings, "yellow")
+    if loaded.refusals:
+        heading(out, "Refused", "the above is what the file gives without these settings", "bold red")
+        _messages(out, loaded, readable(map(str, loaded.refusals)), "red")
+    if loaded.trainer_only:
+        heading(out, "Refused by from_config", "but honoured by `ipu-optim train`", "bold yellow")
+        _messages(out, loaded, [str(refusal) for refusal in loaded.trainer_only], "yellow")
+
+
+def _messages(out: Console, loaded: Loaded, messages: list[str], style: str) -> None:
     prefixes = (f"{loaded.source}, ", f"{loaded.source}: ")
-    short = [message[len(prefixes[0]) :] if message.startswith(prefixes) else message for message in warnings]
-    columns(out, [("!", message) for message in short], ("yellow", ""))
+    short = [message[len(prefixes[0]) :] if message.startswith(prefixes) else message for message in messages]
+    columns(out, [("!", message) for message in short], (style, ""))
 
 
 def _options(out: Console, loaded: Loaded) -> None:

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
+ignore_option = click.option(
+    "--ignore", multiple=True, metavar="KEY", help="Read the config without this key, as if it were absent. Repeatable."
+)
 _OPTIONS = [
     click.argument("file"),
     click.option(
@@ -22,6 +25,7 @@ _OPTIONS = [
         metavar="KEY=VALUE",
         help="Change one of the file's settings, or a native option. Dots lead into sections. Repeatable.",
     ),
+    ignore_option,
     click.option("--optimizer", metavar="NAME", help="Use this optimizer in place of the file's."),
     click.option("--dialect", metavar="NAME", help="The file's dialect, if it is not recognised."),
     click.option("--key", metavar="NAME", help="The block to read, in a file that holds several configs."),
@@ -45,12 +49,14 @@ def quiet_tensorflow() -> None:
         os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 
 
-def load_source(file: str, settings: Sequence[str], optimizer: str | None, **arguments: Any) -> Loaded:
+def load_source(
+    file: str, settings: Sequence[str], optimizer: str | None, *, even_if_refused: bool = False, **arguments: Any
+) -> Loaded:
     from ipu_optim.config.translation import translate
 
     translation = translate(file, settings, overrides={"optimizer": optimizer} if optimizer else None, **arguments)
 
     quiet_tensorflow()
-    from ipu_optim.config.loading import build  # Only now, so that a mistake in the file need not wait for TensorFlow.
+    from ipu_optim.config import loading  # Only now, so that a mistake in the file need not wait for TensorFlow.
 
-    return build(translation)
+    return loading.describe(translation) if even_if_refused else loading.build(translation)

@@ -39,11 +39,14 @@ def _image(context: click.Context, parameter: click.Parameter, path: str | None)
 @source_options
 @click.option("--steps", callback=_steps, metavar="0,100,...", help="The steps at which to give the rate.")
 @click.option("--plot", callback=_image, metavar="FILE.png", help="Also draw the rate's curve into this file.")
-@click.option("--json", "as_json", is_flag=True, help="Print dialect, config, steps, learning_rates and warnings.")
+@click.option("--json", "as_json", is_flag=True, help="Print the config, rates, warnings and refusals as JSON.")
 def explain(steps: list[int] | None, plot: str | None, as_json: bool, **source: Any) -> None:
-    """Show what the config in FILE will do: its options, step, memory and rate."""
+    """Show what the config in FILE will do: its options, step, memory and rate.
+
+    A file that would be refused is described too, with the reasons.
+    """
     with user_errors():
-        loaded = load_source(**source)
+        loaded = load_source(**source, even_if_refused=True)
         from ipu_optim.cli import _report
         from ipu_optim.config import explanation
 
@@ -74,7 +77,8 @@ def _summary(loaded: Loaded, curve: Curve | None, steps: list[int]) -> dict[str,
         "config": loaded.to_config(),
         "steps": steps,
         "learning_rates": [loaded.function.learning_rate_at(step) if curve else None for step in steps],
-        "warnings": [*loaded.warnings, *loaded.trainer_only],
+        "warnings": loaded.warnings,
+        "refusals": [str(refusal) for refusal in (*loaded.refusals, *loaded.trainer_only)],
     }
 
 

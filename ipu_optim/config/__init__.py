@@ -7,7 +7,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Iterable
 
 from ipu_optim.errors import ConfigWarning
 
@@ -24,11 +24,12 @@ def from_config(
     base: Source | None = None,
     total_steps: int | None = None,
     num_examples: int | None = None,
+    ignore: Iterable[str] = (),
     **overrides: Any,
 ) -> OptimizerFunction:
     """Build an optimizer function from a YAML, JSON or TOML file, or from a mapping.
 
-    A setting that affects the update and is not honoured in full gives a `ConfigWarning`.
+    The function trains as the config does in its own program. A setting that cannot be honoured is refused.
 
     Args:
         source: A file's path, or a mapping.
@@ -38,6 +39,7 @@ def from_config(
         base: A file or mapping that `source` is laid over, such as a Model Garden experiment's defaults.
         total_steps: The run's length in updates. It wins over the config's.
         num_examples: Examples per epoch, for lengths in epochs.
+        ignore: Keys to read the config without, such as those that are refused. Dots lead into sections.
         **overrides: Native options, which win over the config's. `optimizer` replaces the algorithm.
 
     Raises:
@@ -48,9 +50,11 @@ def from_config(
         assert ipu_optim.from_config(config, clip_norm=1.0) == ipu_optim.adam(0.001, clip_norm=1.0)
     """
     from ipu_optim.config.loading import load
+    from ipu_optim.config.refusals import raise_if_any
 
     sizes: dict[str, Any] = {"total_steps": total_steps, "num_examples": num_examples}
-    loaded = load(source, dialect=dialect, key=key, base=base, overrides=overrides, **sizes)
-    for message in (*loaded.warnings, *loaded.trainer_only):
+    loaded = load(source, dialect=dialect, key=key, base=base, ignore=ignore, overrides=overrides, **sizes)
+    raise_if_any(loaded.trainer_only)
+    for message in loaded.warnings:
         warnings.warn(message, ConfigWarning, stacklevel=2)
     return loaded.function

@@ -10,7 +10,7 @@ from ipu_optim import schema
 from ipu_optim.config.dialects import DIALECTS, native
 from ipu_optim.config.dialects._evidence import Fit, has_any, unread_settings
 from ipu_optim.config.document import Document, Normalized, Place, normalize_key
-from ipu_optim.config.section import Request, Section, argument
+from ipu_optim.config.section import Findings, Request, Section, argument
 from ipu_optim.errors import ConfigError, listed
 
 _EXAMPLE = "{optimizer: adamw, learning_rate: 0.001, warmup_steps: 100, weight_decay: 0.01}"
@@ -112,7 +112,7 @@ def _check_blocks(document: Document, chosen: str | None) -> None:
 def _problem(block: dict[Any, Any], dialect: str) -> str:
     """Return the error that reading a block with no arguments would give, if any."""
     try:
-        DIALECTS[dialect].translate(Section(Document(block, "", {}), []), Request())
+        DIALECTS[dialect].translate(Section(Document(block, "", {}), Findings()), Request())
     except ConfigError as error:
         return str(error)
     return ""

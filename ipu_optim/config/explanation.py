@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import warnings
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Iterator, NamedTuple, Optional, Tuple
 
 import tensorflow as tf
 
 from ipu_optim import registry, schema
+from ipu_optim.config.dialects._shared import MAY_MATCH_NOTHING
+from ipu_optim.config.document import lookup, normalize_key
 from ipu_optim.config.loading import Loaded
 from ipu_optim.config.section import Origin
 from ipu_optim.factory import OptimizerFunction, spec_of
@@ -82,6 +85,8 @@ def order_of_step(function: OptimizerFunction) -> list[tuple[str, str]]:
     source += {"none": "", "linear": " times the replica count", "sqrt": " times the replica count's root"}[
         options.scale_learning_rate
     ]
+    source += f" times {options.learning_rate_factor:g}" if options.learning_rate_factor != 1 else ""
+    by_value = options.clip_value and f"each element to {options.clip_value:g}"
     parts = [
         ("scale", scaled and f"the loss by {scale}"),
         ("accumulate", accumulated),
@@ -90,8 +95,9 @@ def order_of_step(function: OptimizerFunction) -> list[tuple[str, str]]:
         ("check", options.skips and "that they are finite, or skip the update"),
         ("check", options.skip_norm and f"that their norm is at most {_amount(options, 'skip_norm')}, or skip it"),
         ("clip", options.clip_norm and f"their global norm to {_amount(options, 'clip_norm')}"),
+        ("clip", options.clip_value_first and by_value),
         ("clip", options.clip_tensor_norm and f"each gradient's norm to {options.clip_tensor_norm:g}"),
-        ("clip", options.clip_value and f"each element to {options.clip_value:g}"),
+        ("clip", not options.clip_value_first and by_value),
         ("decay", options.l2_regularization and f"by adding {l2} times every weight to its gradient"),
         ("decay", coupled and f"by adding {decay} times each weight to its gradient"),
         ("decay", options.weight_decay and options.decouples and f"by taking a share off each weight: {share}"),
@@ -121,6 +127,27 @@ def group_rate_at(function: OptimizerFunction, group: Group, step: int) -> float
     return rate.on_host(group.options, step) * (1 if group.learning_rate_scale is None else group.learning_rate_scale)
 
 
+def rates_by_epoch(loaded: Loaded) -> list[tuple[str, float | str]]:
+    """Return spans of epochs with their rates, if the trainer sets the rate between epochs."""
+    if not loaded.trainer_only:
+        return []
+    rule = lookup(loaded.sections, "trainer", "newbob")
+    mode = normalize_key(rule if isinstance(rule, str) else lookup(rule, "mode") or "relative")
+    presets = schema.convert("trainer.newbob.preset_rates", lookup(rule, "preset_rates") or (), Tuple[float, ...])
+    last = schema.convert("trainer.epochs", lookup(loaded.sections, "trainer", "epochs"), Optional[float])
+    rates: list[float | str] = [*(presets or [loaded.function.learning_rate_at(0)])]
+    rates += [] if mode == "constant" else [f"as Newbob ({mode}) decides"]
+    spans, first = [], 1
+    for value, run in itertools.groupby(rates):
+        following = first + len(list(run))
+        end = last if following > len(rates) else min(following - 1, last or following)
+        if not last or first <= last:
+            span = f"epoch {first}" if end == first else f"epochs {first} to {end:g}" if end else f"from epoch {first}"
+            spans.append((span, value))
+        first = following
+    return spans
+
+
 def _counted(count: int, noun: str, plural: str) -> str:
     return f"{count} {noun}{plural if count > 1 else ''}"
 
@@ -130,6 +157,9 @@ def state_bytes(function: OptimizerFunction, dtype: str, group: Group | None = N
     spec = spec_of(function).of(group)
     config, relevant = spec.to_config(), ("state_dtype", "master_weights", "moving_average", "weight_decay")
     kept = {key: config[key] for key in (*relevant, *spec.own_values) if key in config}
+    for key, patterns in spec.patterns.items():  # This matrix is not the user's model.
+        if key in kept:
+            kept[key] = [*patterns, MAY_MATCH_NOTHING]
     probe = registry.get(spec.algorithm.name)(1.0, **kept)
     size = 512  # Large enough for an algorithm to factor its state.
     with tf.Graph().as_default(), warnings.catch_warnings():

@@ -9,6 +9,7 @@ from ipu_optim.config.detection import check_native
 from ipu_optim.config.dialects import DIALECTS
 from ipu_optim.config.document import KeyPath, Place, lookup, normalize_key
 from ipu_optim.config.reading import Source
+from ipu_optim.config.refusals import Refusal, raise_if_any
 from ipu_optim.config.section import Origin, argument, readable
 from ipu_optim.config.translation import Translation, translate, unread
 from ipu_optim.errors import ConfigError
@@ -30,8 +31,10 @@ class Loaded(NamedTuple):
     sections: dict[str, Any]
     origins: dict[KeyPath, tuple[Origin, ...]]
     warnings: list[str]
-    trainer_only: list[str]
-    """Warnings that hold only where the function is used without the training commands."""
+    refusals: list[Refusal]
+    """Empty, unless the config is only described."""
+    trainer_only: list[Refusal]
+    """Refusals that hold only where the function is used without the training commands."""
 
     def to_config(self, *, with_secrets: bool = False) -> dict[str, Any]:
         """Return the whole config in the native form."""
@@ -45,16 +48,29 @@ def load(source: Source, settings: Iterable[str] = (), **arguments: Any) -> Load
 
 
 def build(translation: Translation) -> Loaded:
-    warnings = [*translation.warnings, *_unread_options(translation)]
+    raise_if_any(refusals_of(translation))
+    return describe(translation)
+
+
+def refusals_of(translation: Translation) -> list[Refusal]:
+    """Return one refusal for each key that cannot be honoured."""
+    first_of_each: dict[str, Refusal] = {}
+    for refusal in (*translation.refusals, *_unread_options(translation)):
+        first_of_each.setdefault(refusal.key, refusal)
+    return list(first_of_each.values())
+
+
+def describe(translation: Translation) -> Loaded:
+    """Build the function even of a config that is refused, without the settings that it is refused for."""
+    warnings, refusals = list(translation.warnings), refusals_of(translation)
     _check_native(translation)
     try:
         function = _function(translation, warnings)
     except ConfigError as error:
+        raise_if_any([refusal for refusal in refusals if refusal.is_misspelt])
         raise _located(error, translation) from error.__cause__
-    where = translation.source, translation.dialect
-    return Loaded(
-        function, *where, translation.sections, translation.origins, readable(warnings), _trainer_only(translation)
-    )
+    config = translation.source, translation.dialect, translation.sections, translation.origins
+    return Loaded(function, *config, readable(warnings), refusals, _trainer_only(translation))
 
 
 def _check_native(translation: Translation) -> None:
@@ -135,25 +151,27 @@ def _left_behind(translation: Translation, accepted: Iterable[str]) -> list[str]
     return [key for key in foreign if key in own]  # The rest are mistakes, and get their error.
 
 
-def _unread_options(translation: Translation) -> list[str]:
-    names = {"optimizer", *(o.name for o in schema.options_of(Options))} - set(_AMBIGUOUS)
+def _unread_options(translation: Translation) -> list[Refusal]:
+    """Refuse a native option in another program's file: that program would drop it, which its author cannot want."""
+    names = {"optimizer", *(o.name for o in schema.options_of(Options))} - {*_AMBIGUOUS, *translation.overridden}
     problem = unread(translation.dialect)
-    return [
-        origin.place.says(f"{origin.key}: {schema.brief(origin.value)} {problem}")
-        for origin in translation.unread
-        if normalize_key(origin.key) in names
-    ]
+    return [Refusal(*origin, problem) for origin in translation.unread if normalize_key(origin.key) in names]
 
 
-def _trainer_only(translation: Translation) -> list[str]:
-    origins = [
-        each for path, found in translation.origins.items() if path[:2] == ("trainer", "newbob") for each in found
-    ]
-    if not origins:
+def _trainer_only(translation: Translation) -> list[Refusal]:
+    rule, path = lookup(translation.sections, "trainer", "newbob"), ("trainer", "newbob")
+    if not rule or "learning_rate" in translation.overridden or "learning_rate" not in translation.options:
         return []
-    keys = ", ".join(origin.key for origin in origins)
-    problem = "Only `ipu-optim train` changes the rate between epochs; this function keeps it constant."
-    return [origins[0].place.says(f"not honoured by the optimizer function: {keys}. {problem}")]
+    if translation.dialect == "native":
+        origins = [Origin("trainer.newbob", rule, Place(translation.source))]
+    else:
+        origins = [each for key in ("mode", "preset_rates") for each in translation.origins.get((*path, key), ())]
+        origins = origins or [*translation.origins.get(path, ())]
+    problem = (
+        "changes the rate between epochs, which `ipu-optim train` does and an optimizer function cannot. In a loop of "
+        "your own, pass the variable of an ipu_optim.training.Newbob as learning_rate=."
+    )
+    return [Refusal(*origin, problem) for origin in origins]
 
 
 def _located(error: ConfigError, translation: Translation) -> ConfigError:

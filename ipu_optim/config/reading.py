@@ -61,7 +61,10 @@ def _contents(name: str) -> bytes:
 
 
 def _text(raw: bytes) -> str:
-    decoded = UnicodeDammit(raw, user_encodings=[json.detect_encoding(raw), "windows-1252"]).unicode_markup
+    encoding = json.detect_encoding(raw)
+    if encoding == "utf-32":  # Older versions of Beautiful Soup take its byte-order mark for that of UTF-16.
+        raw, encoding = raw.decode(encoding, "replace").encode(), "utf-8"
+    decoded = UnicodeDammit(raw, user_encodings=[encoding, "windows-1252"]).unicode_markup
     return io.StringIO(decoded, newline=None).read().translate(_INVISIBLE)
 
 

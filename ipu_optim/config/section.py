@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import difflib
+from dataclasses import dataclass, field
 from typing import Any, Callable, Collection, Iterable, Mapping, NamedTuple, NoReturn, Tuple
 
 from ipu_optim import schema
 from ipu_optim.config.document import Document, KeyPath, Place, is_comment, lookup, normalize_key
+from ipu_optim.config.refusals import Refusal
 from ipu_optim.errors import ConfigError, shortened, suggest
 
 Declaration = Mapping[str, Tuple[Any, Any]]
@@ -24,6 +26,19 @@ class Request(NamedTuple):
     has_base: bool = False
     has_rate: bool = False
     """The caller supplies the rate, so the config's schedule is not needed."""
+    options: frozenset[str] = frozenset()
+    """The native options that the caller sets, and the dotted keys inside them."""
+    replaces_rate: bool = False
+    """The caller gives `learning_rate` itself, so no factor of the app's applies to it."""
+
+
+@dataclass
+class Findings:
+    """What a dialect has to say of a config."""
+
+    warnings: list[str] = field(default_factory=list)
+    """Surprises in a result that is right, such as a setting that its own program does not use either."""
+    refusals: list[Refusal] = field(default_factory=list)
 
 
 class Origin(NamedTuple):
@@ -56,8 +71,8 @@ def argument(name: str) -> str:
 class Section:
     """One mapping of a config. Keys are found in any letter case, and null is the same as absent."""
 
-    def __init__(self, document: Document, warnings: list[str], keys: tuple[Any, ...] = ()) -> None:
-        self._document, self._warnings, self._keys = document, warnings, keys
+    def __init__(self, document: Document, findings: Findings, keys: tuple[Any, ...] = ()) -> None:
+        self._document, self._findings, self._keys = document, findings, keys
         self._declared: Declaration = {}
         self._spelling: dict[str, Any] = {}
         self.data: dict[Any, Any] = lookup(document.data, *keys) or {}
@@ -94,7 +109,7 @@ class Section:
     def section(self, key: str) -> Section:
         if key in self and not isinstance(self.raw(key), dict):
             self.refuse(key, "expected a mapping.")
-        return Section(self._document, self._warnings, (*self._keys, self._spelling.get(normalize_key(key), key)))
+        return Section(self._document, self._findings, (*self._keys, self._spelling.get(normalize_key(key), key)))
 
     def unpacked(self, unpack: Callable[[Any], Any]) -> Section:
         """Pass each value through `unpack`, for a program that wraps some of them."""
@@ -103,7 +118,7 @@ class Section:
 
     def blank(self) -> Section:
         """Return a section with no keys, in which every setting has its default."""
-        return Section(Document({}, self._document.source, {}), self._warnings)
+        return Section(Document({}, self._document.source, {}), self._findings)
 
     def convert(self, key: str, value: Any, annotation: Any) -> Any:
         try:
@@ -165,27 +180,33 @@ class Section:
         Place(self._document.source).fail(f"{' and '.join(names)} {verb} missing. {fix}", key=names[0])
 
     def warn(self, key: str, problem: str) -> None:
-        """Warn of a key by its name and value. `problem` goes on from there."""
+        """Warn of a key, where the result is right all the same. `problem` goes on from its name and value."""
         value = f": {schema.brief(self.raw(key), key)}" if key in self else ""
-        self._warnings.append(self.place(key).says(f"{self.name(key)}{value} {problem}"))
+        self._findings.warnings.append(self.place(key).says(f"{self.name(key)}{value} {problem}"))
 
-    def note(self, message: str) -> None:
-        """Warn of something that concerns no one key."""
-        self._warnings.append(Place(self._document.source).says(message))
+    def cannot_honour(self, key: str, problem: str, *, can_be_ignored: bool = True, is_misspelt: bool = False) -> None:
+        """Record that the config is to be refused for this key. `problem` goes on from its name and value."""
+        self._findings.refusals.append(Refusal(*self.origin(key), problem, can_be_ignored, is_misspelt))
 
     def undeclared(self) -> list[str]:
         """Return the keys that are set and not declared. Those that start with `_` are comments."""
         declared = set(map(normalize_key, self._declared))
         return [key for key in self._spelling if key in self and key not in declared and not is_comment(key)]
 
-    def check_closed(self) -> Section:
-        """Check a section in which every key concerns the update."""
+    def check_closed(self, *, is_replaced: bool = False) -> Section:
+        """Check a section in which every key concerns the update.
+
+        Args:
+            is_replaced: Whether these are the settings of an optimizer that we lack, and that the caller replaces.
+        """
         unknown = self.undeclared()
         for key in unknown[: MOST_WARNINGS + 1]:
-            meant = self._resembles(key, 0.8)
-            if meant:
-                self.refuse(key, f"there is no such setting. Did you mean {meant!r}?")
-            self.warn(key, "is not honoured: it has no counterpart here.")
+            if self._refuse_if_misspelt(key, 0.8):
+                continue
+            if is_replaced:
+                self.warn(key, "is not used: it belongs to the optimizer that is replaced.")
+            else:
+                self.cannot_honour(key, "cannot be honoured: it has no counterpart here.")
         return self.declare(dict.fromkeys(unknown, (Any, None)))
 
     def check_complete(self) -> Section:
@@ -198,11 +219,14 @@ class Section:
     def check_open(self) -> Section:
         """Check a section that also holds the model's and the program's settings, for slips of the pen."""
         for key in self.undeclared()[:_MOST_COMPARED]:
-            meant = self._resembles(key, 0.85)
-            if meant:
-                self.warn(key, f"is not read. Did you mean {meant!r}?")
+            self._refuse_if_misspelt(key, 0.85)
         return self
 
-    def _resembles(self, key: str, cutoff: float) -> str | None:
-        absent = [name for name in self._declared if not self.mentions(name)]
-        return next(iter(difflib.get_close_matches(key, absent, 1, cutoff)), None)
+    def _refuse_if_misspelt(self, key: str, cutoff: float) -> bool:
+        """Refuse a key that resembles a setting which is absent, and return whether it does."""
+        absent = [name for name in self._declared if name not in self]
+        meant = difflib.get_close_matches(key, absent, 1, cutoff)
+        if meant:
+            problem = f"is not valid: there is no such setting. Did you mean {meant[0]!r}?"
+            self.cannot_honour(key, problem, is_misspelt=True)
+        return bool(meant)

@@ -12,8 +12,9 @@ from ipu_optim.config.dialects._evidence import unread_settings
 from ipu_optim.config.document import Document, KeyPath, Place, find_key, lookup, normalize_key
 from ipu_optim.config.overrides import COMMAND_LINE, Setting, with_settings
 from ipu_optim.config.reading import Source, read
-from ipu_optim.config.section import MOST_WARNINGS, Origin, Request, Section, Traced, readable
-from ipu_optim.errors import listed, suggest
+from ipu_optim.config.refusals import Ignored, Refusal, raise_if_any
+from ipu_optim.config.section import MOST_WARNINGS, Findings, Origin, Request, Section, Traced, readable
+from ipu_optim.errors import ConfigError, listed, suggest
 
 _ALTERNATIVES = {"warmup": ("warmup_steps",), "warmup_steps": ("warmup",)}
 _RATE_OPTIONS = ("learning_rate", "warmup", "warmup_steps", "first_step")
@@ -34,6 +35,8 @@ class Translation(NamedTuple):
     unread: tuple[Origin, ...]
     """The top-level settings that the dialect does not know."""
     warnings: list[str]
+    refusals: list[Refusal]
+    """The settings that cannot be honoured. `options` are as if they were ignored."""
     unrecognised: Mapping[str, Any]
     """The config's own settings, if it is taken as native only because no other dialect fits."""
 
@@ -47,6 +50,7 @@ def translate(
     base: Source | None = None,
     total_steps: int | None = None,
     num_examples: int | None = None,
+    ignore: str | Iterable[str] = (),
     overrides: Mapping[str, Any] | None = None,
 ) -> Translation:
     """Read a config, and return it as native options. These are checked when the function is built from them.
@@ -56,7 +60,10 @@ def translate(
     """
     whole, below = read(source), None if base is None else read(base)
     document = _select(whole, key)
-    found = dialect_of(document, below, dialect, whole.data.values() if key else ())
+    ignored, siblings = Ignored(ignore), whole.data.values() if key else ()
+    found = dialect_of(document, below, dialect, siblings)
+    if not found and ignore:  # An ignored key may be what shows the dialect, or what speaks against it.
+        found = dialect_of(ignored.removed_from(document), below, dialect, siblings)
     name = found or "native"
     if below is not None:
         document, below = model_garden.aligned(document, below) if name == "model_garden" else (document, below)
@@ -72,12 +79,18 @@ def translate(
     changes += [(Setting((size,), value), passed) for size, value in sizes.items() if value is not None]
     request = _request(changes, has_base=below is not None)
 
-    warnings: list[str] = []
-    config = Section(document, warnings)
+    findings = Findings()
+    config = Section(ignored.removed_from(document), findings)
+    try:
+        translated = dialects.DIALECTS[name].translate(config, request)
+    except ConfigError:  # A key that is missing may only be misspelt.
+        raise_if_any([refusal for refusal in findings.refusals if refusal.is_misspelt])
+        raise
     origins: dict[KeyPath, tuple[Origin, ...]] = {}
-    options = _untraced(dialects.DIALECTS[name].translate(config, request), (), origins, name == "native")
+    options = _untraced(translated, (), origins, name == "native")
     unrecognised = {} if found else {option: options[option] for option in options if option not in native.SECTIONS}
-    _warn_of_unread(config, name)
+    _refuse_unread(config, name, request)
+    refusals = ignored.lifted(findings.refusals, document)
     replaced = options.get("optimizer") if request.optimizer else None
     for setting, _ in changes:
         _make_room(options, setting)
@@ -85,9 +98,8 @@ def translate(
         _override(options, origins, setting, place, name)
     sections = {section: options.pop(section) for section in native.SECTIONS if section in options}
     rest = config.trace(None, *config.undeclared()).origins if name != "native" else ()
-    overridden = frozenset(setting.path[0] for setting, _ in changes)
-    parts = options, sections, origins, overridden, replaced, rest
-    return Translation(document.source, name, *parts, readable(warnings), unrecognised)
+    parts = options, sections, origins, request.options, replaced, rest
+    return Translation(document.source, name, *parts, readable(findings.warnings), refusals, unrecognised)
 
 
 def _select(document: Document, key: str | None) -> Document:
@@ -104,16 +116,17 @@ def _select(document: Document, key: str | None) -> Document:
     return document
 
 
-def _warn_of_unread(config: Section, dialect: str) -> None:
+def _refuse_unread(config: Section, dialect: str, request: Request) -> None:
     """A dialect that does not recognise a file may still be told to read it, and may then miss what matters."""
     module = dialects.DIALECTS[dialect]
     if dialect != "native" and not module.recognises(config.data):
         for key in unread_settings(dict.fromkeys(config.undeclared()), ())[: MOST_WARNINGS + 1]:
-            config.warn(key, unread(dialect))
+            if key not in request.options:
+                config.cannot_honour(key, unread(dialect))
 
 
 def unread(dialect: str) -> str:
-    return f"is not read: the {dialect} dialect has no such setting there. Pass it as an override."
+    return f"is not read: the {dialect} dialect has no such setting there. To apply it, pass it as an override."
 
 
 def _is_dialects_key(setting: Setting, document: Document, dialect: str) -> bool:
@@ -123,12 +136,14 @@ def _is_dialects_key(setting: Setting, document: Document, dialect: str) -> bool
     return top != "optimizer" and top in dialects.DIALECTS[dialect].SETTINGS and not isinstance(setting.value, dict)
 
 
-def _request(changes: Iterable[tuple[Setting, Place]], has_base: bool) -> Request:
+def _request(changes: list[tuple[Setting, Place]], has_base: bool) -> Request:
     given = {setting.path[0]: setting.value for setting, _ in changes if len(setting.path) == 1}
     sizes = [schema.convert(key, given.get(key), Optional[schema.Count]) for key in ("total_steps", "num_examples")]
     optimizer = None if given.get("optimizer") is None else normalize_key(given["optimizer"])
-    has_rate = given.get("learning_rate") is not None or _supplies_rate(given.get("outputs"))
-    return Request(optimizer, sizes[0], sizes[1], has_base, has_rate)
+    options = frozenset(name for setting, _ in changes for name in (setting.path[0], ".".join(setting.path)))
+    replaces_rate = given.get("learning_rate") is not None
+    has_rate = replaces_rate or _supplies_rate(given.get("outputs"))
+    return Request(optimizer, sizes[0], sizes[1], has_base, has_rate, options, replaces_rate)
 
 
 def _supplies_rate(outputs: Any) -> bool:

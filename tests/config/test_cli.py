@@ -17,6 +17,7 @@ from ipu_optim.config import explanation
 from ipu_optim.config.formats import yaml_text
 from ipu_optim.spec.schedules import SCHEDULES
 from tests.config.samples import CONFORMER, NATIVE, SAMPLES
+from tests.config.test_inputs import INPUTS
 from tests.shared import python
 
 THREE_KEYS = {"optimizer": "AdamL", "loss_scale": 512, "replica": 2}
@@ -57,8 +58,8 @@ def test_explain(run):
         "count",
     ]
     assert has_row(text, "4 bytes per parameter", "momentum 4")
-    assert has_row(text, "step", "4", "0.25", "end of the warm-up") and "0.25 │" in text and "█" in text
-    assert "line 5: loss_scale: 512 is undone here" in text
+    assert has_row(text, "step", "4", "128", "end of the warm-up") and "128 │" in text and "█" in text
+    assert has_row(text, "learning_rate_factor", "512", "loss_scale (line 5)") and "scheduled rate times 512" in text
 
 
 def test_explain_marks_only_what_was_assumed(run):
@@ -78,10 +79,31 @@ def test_explain_fits_a_plain_terminal(dialect, run):
 
 def test_explain_as_json(run):
     report = json.loads(run("explain", NATIVE, "--json", "--steps", "0,50,1e2,600", "--set", "learning_rate.final=0"))
-    assert list(report) == ["dialect", "config", "steps", "learning_rates", "warnings"]
+    assert list(report) == ["dialect", "config", "steps", "learning_rates", "warnings", "refusals"]
     assert (report["dialect"], report["steps"], report["warnings"]) == ("native", [0, 50, 100, 600], [])
     assert report["learning_rates"] == pytest.approx([0, 0.0005, 0.001, 0.0005])
     assert ipu_optim.from_config(report["config"]).learning_rate_at(600) == report["learning_rates"][-1]
+
+
+def test_explain_describes_a_file_that_convert_refuses(run):
+    config, reason = {**CONFORMER, "replcia": 2}, "line 7: replcia: 2 is not valid"
+    text, report = run("explain", config), json.loads(run("explain", config, "--json"))
+    assert has_row(text, "replicas", "1 *", "as in the app") and reason in text.partition("Refused")[2]
+    assert report["config"]["replicas"] == 1 and reason in report["refusals"][0]
+    assert reason in run("convert", config, fails=True)
+    assert run("convert", config, "--ignore", "replcia") == run("convert", CONFORMER)
+    assert "Refused" not in run("explain", config, "--ignore", "replcia")
+    assert "Did you mean 'replcia'" in run("explain", config, "--ignore", "replca", fails=True)
+
+
+def test_explain_lists_rates_by_epoch(run):
+    config = json.loads((INPUTS / "returnn_rates_by_epoch.json").read_text())
+    text = run("explain", config)
+    assert has_row(text, "optimizer", "nadam", "nadam (line 4)")
+    for row in ("epochs 1 to 3", "0.002"), ("epochs 4 to 8", "0.001"), ("epochs 9 to 12", "0.00025"):
+        assert has_row(text, *row)
+    text = run("explain", SAMPLES["returnn"], "--set", "num_epochs=null")
+    assert has_row(text, "epoch 1", "0.001") and has_row(text, "from epoch 2", "as Newbob (multi_epoch) decides")
 
 
 def test_explain_with_the_rate_from_the_last_stage(run):
@@ -129,7 +151,7 @@ def test_convert_prints_yaml_and_keeps_the_sections(run):
 
 
 def test_convert_warns_and_never_replaces_its_input(run, tmp_path):
-    assert "Warning: run.yaml, line 5" in run("convert", CONFORMER, "--optimizer", "sgdm", "-o", "native.yaml")
+    assert "Warning: run.yaml, line 2" in run("convert", NATIVE, "--optimizer", "sgdm", "-o", "native.yaml")
     assert ipu_optim.from_config("native.yaml").to_config()["optimizer"] == "sgdm"
     run("convert", CONFORMER, "-o", "./run.yaml", fails=True)
     assert yaml.safe_load((tmp_path / "run.yaml").read_text()) == CONFORMER

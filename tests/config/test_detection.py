@@ -91,11 +91,11 @@ def test_only_blocks_that_can_be_read_are_offered():
 def test_a_dialect_that_is_forced_on_a_file_names_what_it_leaves_unread():
     with pytest.raises(ConfigError, match=r"\(--key\): pretrain"):
         load(INPUTS / "mae_like.yml", dialect="graphcore_conformer")
-    loaded = load(INPUTS / "mae_like.yml", dialect="graphcore_conformer", key="pretrain")
-    unread = re.findall(r"(\w+): \S+ is not read", " ".join(loaded.warnings))
-    assert sorted(set(unread)) == ["blr", "warmup_epochs", "weight_decay"]
-    loaded = load(INPUTS / "deepspeed.json", dialect="model_garden", overrides={"learning_rate": 1})
-    assert any("optimizer.params" in warning for warning in loaded.warnings)
+    with pytest.raises(ConfigError) as caught:
+        load(INPUTS / "mae_like.yml", dialect="graphcore_conformer", key="pretrain")
+    assert sorted(re.findall(r"(\w+): \S+ is not read", str(caught.value))) == ["blr", "warmup_epochs", "weight_decay"]
+    with pytest.raises(ConfigError, match=r"optimizer\.params"):
+        load(INPUTS / "deepspeed.json", dialect="model_garden", overrides={"learning_rate": 1})
 
 
 def test_a_native_config_with_keys_that_are_unset_or_of_an_absent_optimizer():

@@ -1,7 +1,6 @@
 """The arguments of `from_config`, and what its messages say."""
 
 import copy
-import warnings
 
 import pytest
 import tensorflow as tf
@@ -38,6 +37,12 @@ def test_each_dialect_is_recognised_and_can_be_named(dialect):
 def test_every_factory_round_trips(name):
     function = ipu_optim.get(name)(0.1, loss_scale="dynamic", warmup={"steps": 5, "power": 2}, clip_norm=1)
     assert from_config(function.to_config()) == function
+
+
+def test_several_options_that_only_one_optimizer_has():
+    adafactor = ipu_optim.adafactor(0.01, relative_step=True, min_dim_size_to_factor=1)
+    for function in adafactor, ipu_optim.muon(0.01, ns_steps=4, scaling="match_rms_adamw"):
+        assert from_config(function.to_config()) == function
 
 
 def test_a_schedule_with_no_length_ends_with_the_trainers_run():
@@ -167,9 +172,7 @@ def test_a_replaced_optimizer_keeps_what_fits_and_warns_of_the_rest():
     with pytest.raises(ConfigError, match="beta3"):
         from_config({**NATIVE, "beta3": 1}, optimizer="sgd")
     assert from_config(GARDEN, optimizer="lamb").to_config()["weight_decay"] == 0.1
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        assert from_config(CONFORMER, optimizer="Adam") == from_config({**CONFORMER, "optimizer": "adam"})
+    assert from_config(CONFORMER, optimizer="Adam") == from_config({**CONFORMER, "optimizer": "adam"})
 
 
 def test_a_setting_is_the_dialects_own_key_or_else_a_native_option():

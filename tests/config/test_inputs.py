@@ -1,5 +1,6 @@
 """Small files in other programs' formats. The expected values come from running or reading those programs."""
 
+import json
 import re
 from pathlib import Path
 
@@ -8,13 +9,14 @@ import pytest
 from ipu_optim import ConfigError
 from ipu_optim.config.loading import load
 from ipu_optim.factory import spec_of
+from ipu_optim.training import newbob
 from tests.harness import train
 
 INPUTS = Path(__file__).parent / "inputs"
 
 
-def check(name, dialect, rates, *, key=None, examples=None, warning=None, **options):
-    loaded = load(INPUTS / name, key=key, num_examples=examples)
+def check(name, dialect, rates, *, key=None, examples=None, warning=None, ignore=(), **options):
+    loaded = load(INPUTS / name, key=key, ignore=ignore, num_examples=examples)
     spec = spec_of(loaded.function)
     actual = {"optimizer": spec.algorithm.name, **spec.own_values, **vars(spec.options)}
     assert (loaded.dialect, {option: actual[option] for option in options}) == (dialect, options)
@@ -104,12 +106,25 @@ def test_bert_fine_tuning():
     [
         ("comments", {500_000: 1e-5}, None),
         ("v1_decay_rate", {1_000_000: 3.50527e-8, 1_995_000: 1.29336e-12}, "no floor, as in DeePMD-kit 1.1"),
-        ("no_stop_lr", {500_000: 3.16228e-6, 1_000_000: 1e-8}, "1e-8, as in DeePMD-kit 2.0 to 3.1.2"),
-        ("tiny_stop_lr", {500_000: 1e-8, 1_000_000: 1e-13}, "as in DeePMD-kit up to 3.1.2"),
     ],
 )
 def test_deepmds_rates(name, rates, warning):
     check(f"deepmd_{name}.json", "deepmd", rates, warning=warning, optimizer="adam")
+
+
+def test_deepmds_default_final_rate_depends_on_the_version():
+    with pytest.raises(ConfigError, match=r"stop_lr is not set.*1e-8 in DeePMD-kit 2\.0 to 3\.1\.2"):
+        load(INPUTS / "deepmd_no_stop_lr.json")
+    check("deepmd_no_stop_lr.json", "deepmd", {500_000: 3.16228e-6, 1_000_000: 1e-8}, ignore=["stop_lr"])
+
+
+def test_the_error_for_a_tiny_final_rate_has_each_versions_decay():
+    with pytest.raises(ConfigError) as caught:
+        load(INPUTS / "deepmd_tiny_stop_lr.json")
+    decays = re.search(r"decay_rate to (\S+) for the former, or to (\S+)\.$", str(caught.value)).groups()
+    for decay, expected in zip(decays, ([1e-8, 1e-13], [3.16228e-7, 1e-10])):
+        function = load(INPUTS / "deepmd_tiny_stop_lr.json", [f"learning_rate.decay_rate={decay}"]).function
+        assert [*map(function.learning_rate_at, (500_000, 1_000_000))] == pytest.approx(expected, rel=1e-4, abs=0)
 
 
 def test_deepmds_betas_under_training():
@@ -133,6 +148,32 @@ def test_returnns_adamw_on_pytorch():
 def test_a_keras_optimizer():
     rates = {0: 0.002, 99: 0.002, 100: 0.001, 250: 0.0005}
     check("keras_adam.json", "keras", rates, optimizer="adam", beta1=0.85, beta2=0.98, epsilon=1e-7, clip_norm=2)
+
+
+def test_a_model_for_tensorflow_js():
+    check("tfjs_model.json", "keras", {0: 0.03}, optimizer="sgdm", momentum=0.8, rate_in_momentum=True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ([], [0.002] * 3 + [0.001] * 5 + [0.00025] * 4),
+        (["learning_rates='{3: 1e-4}'"], [0.002] * 2 + [1e-4] * 10),
+        (["learning_rates=[0.5, 0.25]"], [0.5] + [0.25] * 11),
+    ],
+)
+def test_returnns_rates_by_epoch(settings, expected):
+    config = load(INPUTS / "returnn_rates_by_epoch.json", settings).to_config()
+    rule, rates = newbob.parse("newbob", config["trainer"]["newbob"]), []
+    for epoch in range(config["trainer"]["epochs"]):
+        rates.append(rule.next_rate(config["learning_rate"], rates, [1.0] * epoch))
+    assert (config["optimizer"], rates) == ("nadam", expected)
+
+
+def test_returnns_rates_by_epoch_as_a_mapping():
+    path = INPUTS / "returnn_rates_by_epoch.json"
+    config = {**json.loads(path.read_text()), "learning_rates": {"9": 0.00025, 1: 0.002, 4: 0.001}}
+    assert load(config).sections == load(path).sections
 
 
 @pytest.mark.parametrize("overrides", [{}, {"learning_rate": 0.1}, {"optimizer": "adamw"}])

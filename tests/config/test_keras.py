@@ -10,13 +10,14 @@ import ipu_optim
 from ipu_optim import from_config
 from ipu_optim._compat.keras import IS_KERAS_3, keras
 from tests.config.samples import KERAS, KERAS_ADAM
+from tests.harness import updated
 
-pytestmark = pytest.mark.filterwarnings("error::ipu_optim.ConfigWarning", "ignore:.*two longest axes")
+pytestmark = pytest.mark.filterwarnings("error::ipu_optim.ConfigWarning")
 schedules = keras.optimizers.schedules
 HAS_DECAY = hasattr(keras.optimizers, "AdamW")
 LEGACY = None if IS_KERAS_3 else getattr(keras.optimizers, "legacy", keras.optimizers)
 RANDOM = np.random.RandomState(0)
-INITIAL = [RANDOM.uniform(-1, 1, shape).astype(np.float32) for shape in ((2, 3), (3,))]
+INITIAL = [RANDOM.uniform(-1, 1, shape).astype(np.float32) for shape in ((4, 2, 3), (3,))]
 GRADIENTS = [[np.float32(RANDOM.uniform(-1, 1, w.shape) * [1, 0.01, 1e-4]) for w in INITIAL] for _ in range(6)]
 EVERYWHERE = [
     ("SGD", {"clipvalue": 0.2}),
@@ -27,17 +28,25 @@ EVERYWHERE = [
     ("RMSprop", {"momentum": 0.5, "centered": True}),
     ("Adagrad", {"initial_accumulator_value": 1e-4, "epsilon": 1e-3}),
 ]
-ONLY_LEGACY = [("SGD", {"decay": 0.5}), ("Nadam", {"schedule_decay": 0.5})]
+HALVING = schedules.ExponentialDecay(1.0, 1, 0.5)
+ONLY_LEGACY = [
+    ("SGD", {"decay": 0.5}),
+    ("Nadam", {"schedule_decay": 0.5}),
+    ("SGD", {"decay": 1.0, "learning_rate": HALVING}),
+    ("SGD", {"clipvalue": 0.1, "clipnorm": 0.1}),
+]
 ONLY_NEWER = [
     ("AdamW", {}),
     ("Adafactor", {"beta_2_decay": -0.5, "clip_threshold": 0.8}),
+    ("Adafactor", {"weight_decay": 0.5}),
     ("Lion", {"weight_decay": 0.1}),
     *((name, {"weight_decay": 0.5}) for name in ("Adam", "SGD", "RMSprop")),
 ]
 ONLY_THIRD = [
     ("Lamb", {}),
-    ("Lamb", {"weight_decay": 0.05}),
+    ("Lamb", {"weight_decay": 0.5}),
     ("Adam", {"gradient_accumulation_steps": 2, "weight_decay": 0.5}),
+    ("SGD", {"gradient_accumulation_steps": 2, "learning_rate": HALVING}),
 ]
 CASES = [
     *((keras.optimizers, *case) for case in EVERYWHERE + ONLY_NEWER * HAS_DECAY + ONLY_THIRD * IS_KERAS_3),
@@ -69,8 +78,7 @@ def by_keras(optimizer):
 def test_the_same_weights(module, name, settings):
     theirs = getattr(module, name)(**{"learning_rate": 0.05, **settings})
     ours = from_config(saved(theirs)).optimizer()
-    tolerance = 1e-3 if name == "Lamb" and settings else 5e-6  # Keras measures a weight after its decay.
-    np.testing.assert_allclose(flat(trained(ours)), flat(by_keras(theirs)), atol=tolerance)
+    np.testing.assert_allclose(flat(trained(ours)), flat(by_keras(theirs)), atol=5e-6)
 
 
 @pytest.mark.skipif(not HAS_DECAY, reason="Keras has had a moving average since 2.11")
@@ -100,6 +108,24 @@ def test_the_same_rates(schedule):
     function, steps = from_config(saved(keras.optimizers.SGD(schedule))), range(50)
     expected = [float(schedule(step)) for step in steps]
     np.testing.assert_allclose([function.learning_rate_at(step) for step in steps], expected, rtol=1e-4)
+
+
+@pytest.mark.skipif(not IS_KERAS_3, reason="only Keras 3 accumulates")
+@pytest.mark.parametrize("count", [2, 3, 4, 6, 7])
+def test_a_schedule_counts_batches(count):
+    for schedule in SCHEDULES:
+        function = from_config(saved(keras.optimizers.SGD(schedule, gradient_accumulation_steps=count)))
+        expected = [float(schedule(count * step + count - 1)) for step in range(8)]
+        np.testing.assert_allclose([*map(function.learning_rate_at, range(8))], expected, rtol=1e-4)
+
+
+def test_keras_2s_order_of_clipping_and_its_decay():
+    """The expected values are those of Keras 2.6."""
+    clipped = {"class_name": "SGD", "config": {"learning_rate": 1, "decay": 0, "clipvalue": 1, "clipnorm": 1}}
+    _, history = updated(from_config(clipped), {"w": [0.0, 0.0]}, [{"w": [10, 1]}])
+    assert history[0][0] == pytest.approx([-(0.5**0.5)] * 2)
+    rate = {"class_name": "ExponentialDecay", "config": HALVING.get_config()}
+    assert from_config({"class_name": "SGD", "config": {"learning_rate": rate, "decay": 1}}).learning_rate_at(1) == 0.25
 
 
 def test_a_wrapper_that_scales_the_loss():

@@ -9,7 +9,8 @@ import ipu_optim
 from ipu_optim import ConfigError
 from ipu_optim.cli import main
 from ipu_optim.config.formats import yaml_text
-from ipu_optim.config.loading import load
+from ipu_optim.config.loading import describe, load
+from ipu_optim.config.translation import translate
 from ipu_optim.factory import spec_of
 from ipu_optim.spec import rate
 from tests.shared import SHARED, cases, needs_shared, reference
@@ -31,6 +32,24 @@ HELD = {
 """From this step upstream gives NaN or rises again, and we hold the last rate."""
 WITHOUT_STOP_LR = "deepmd/water_tensor/dipole/dipole_input.json"
 """Its default depends on the version, and the file is the same in all of them."""
+REFUSED_FOR = {
+    "l2_weight_decay": (
+        *("resnet50_tpu", "mobilenetv2", "mobilenetv3small", "resnetrs101"),
+        *("mobiledetcpu", "darknet53", "maxvit_tiny", "movinet"),
+    ),
+    "trainable_weights_only": ("mobilenetv3small", "yolov4_tiny", "maxvit"),
+    "warmup": (
+        *("mobilenetv3large", "yt8m_exponential_plain", "power_linear", "power_with_offset"),
+        *("step_cosine_with_offset", "_no_warmup"),
+    ),
+    "gradient_clip_norm": ("vitl16", "glue_mnli", "lra_listops"),
+    "weight_decay_rate": ("glue_mnli", "lra_listops", "polynomial_cycle", "stepwise_offset"),
+    "weight_decay": ("power_with_offset",),
+    "global_clipnorm": ("power_with_offset",),
+    "end_learning_rate": ("polynomial_cycle",),
+    "stop_lr": ("dipole",),
+}
+"""The keys that cannot be honoured, or that are absent and not ours to guess, with parts of their configs' names."""
 each_with_rates = pytest.mark.parametrize("name", cases(WITH_RATES, 70))
 
 
@@ -38,8 +57,13 @@ def source_of(entry):
     return SHARED / entry["file"] if "file" in entry else entry["config"]
 
 
+def refused_keys(entry):
+    name = entry.get("id") or entry["file"]
+    return [key for key, parts in REFUSED_FOR.items() if any(part in name for part in parts)]
+
+
 def arguments_of(entry):
-    arguments = {"key": entry.get("key"), **entry.get("inputs", {})}
+    arguments = {"key": entry.get("key"), **entry.get("inputs", {}), "ignore": refused_keys(entry)}
     if entry["status"] == "needs_experiment":
         arguments["base"] = entry["experiment"]["optimizer_config"]
     if entry["optimizer"] and entry["optimizer"]["name"] in REPLACEMENTS:
@@ -64,7 +88,6 @@ def test_rates(name):
     expected = [last if step >= start else value for step, value in zip(entry["steps"], entry["learning_rates"])]
     is_single = entry["dialect"] == "model_garden" or name == WITHOUT_STOP_LR
     if name == WITHOUT_STOP_LR:
-        assert "1e-8, as in DeePMD-kit 2.0 to 3.1.2" in result.warnings[0]
         expected = [max(value, 1e-8) for value in entry["learning_rates_v2_2_11"]]
     single = {"rtol": 1e-4, "atol": 1e-6 * max(expected)}
     on_host = [result.function.learning_rate_at(step) for step in entry["steps"]]
@@ -73,6 +96,13 @@ def test_rates(name):
     np.testing.assert_allclose(on_device, expected, **single)
     if entry["status"] != "needs_experiment" and name != "bert_custom":  # Those need not know the run's length.
         assert result.function.to_config().get("total_steps") == entry.get("total_steps")
+
+
+@each_with_rates
+def test_only_those_keys_are_refused(name):
+    arguments = {**arguments_of(ENTRIES[name]), "ignore": ()}
+    refusals = describe(translate(source_of(ENTRIES[name]), **arguments)).refusals
+    assert {refusal.key.rpartition(".")[2] for refusal in refusals} == set(refused_keys(ENTRIES[name]))
 
 
 def expected_options(entry):
@@ -104,7 +134,7 @@ def expected_options(entry):
             ours["clip_norm"] = scaling["clip_norm_on_scaled_gradients"] / divisor
         assert not theirs.pop("use_nvlamb", False)
     if dialect == "graphcore_cnns" and name == "lars":
-        theirs["weight_decay"] += theirs.pop("lars_weight_decay")
+        theirs["gradient_decay"], theirs["weight_decay"] = theirs["weight_decay"], theirs.pop("lars_weight_decay")
         ours["denominator"] = "sum_of_norms"
     renamed = {
         **dict.fromkeys(["beta_1", "adam_beta1"], "beta1"),
@@ -145,7 +175,7 @@ def test_optimizer(name):
     actual["moving_average"] = actual["moving_average"] and vars(actual["moving_average"])
     for key, value in expected_options(entry).items():
         if key.startswith("exclude"):
-            assert list(actual[key] or []) == (value or []), key
+            assert [each for each in actual[key] or [] if each != "(?!)"] == (value or []), key
         else:
             assert actual[key] == (pytest.approx(value, rel=1e-12) if isinstance(value, float) else value), key
 
@@ -156,7 +186,7 @@ def test_optimizer(name):
 def test_a_complete_file_changes_on_its_experiment(name):
     entry = ENTRIES[name]
     changed = {**entry, **entry["differs_under_experiment"]}
-    function = load(source_of(entry), base=entry["experiment"]["optimizer_config"]).function
+    function = describe(translate(source_of(entry), base=entry["experiment"]["optimizer_config"])).function
     rates = [function.learning_rate_at(step) for step in entry["steps"]]
     np.testing.assert_allclose(rates, changed["learning_rates"], rtol=1e-4, atol=1e-6 * max(rates))
     expected = expected_options(changed)
@@ -187,6 +217,7 @@ def test_convert_then_from_config_gives_an_equal_function(name, tmp_path):
     entry, options = ENTRIES[name], []
     arguments = {**arguments_of(entry), "file": source_of(entry)}
     arguments.update(arguments.pop("overrides", {}))
+    options += [f"--ignore={key}" for key in arguments.pop("ignore")]
     for key, value in arguments.items():
         if isinstance(value, dict):
             (tmp_path / f"{key}.yaml").write_text(yaml_text.dump(value))

@@ -9,7 +9,7 @@ from typing_extensions import Literal
 
 from ipu_optim.config.dialects._evidence import Fit, has_any, unread_settings
 from ipu_optim.config.dialects._shared import Share, passed_total, unless_zero
-from ipu_optim.config.document import lookup
+from ipu_optim.config.document import lookup, normalize_key
 from ipu_optim.config.section import Declaration, Request, Section, Traced, argument
 from ipu_optim.schema import Count, Fraction, NonNegative, Positive, Steps
 
@@ -72,7 +72,8 @@ def recognises(data: Mapping[Any, Any]) -> Fit:
 def translate(config: Section, request: Request) -> dict[str, Any]:
     config.declare(dict.fromkeys(_SECTIONS, (Any, None))).check_open()
     if "learning_rate_dict" in config:
-        config.warn("learning_rate_dict", "is not honoured: every fitting net gets the one rate.")
+        problem = "cannot be honoured: every fitting net gets the one rate. Pass groups for rates of their own."
+        config.cannot_honour("learning_rate_dict", problem)
     training = config.section("training").declare(_TRAINING).check_open()
     rate = config.section("learning_rate").declare(_RATE)
     optimizer = config.section("optimizer").declare(_OPTIMIZER)
@@ -80,13 +81,13 @@ def translate(config: Section, request: Request) -> dict[str, Any]:
     name = holder.optimizer(key, ("adam", "adamw"), request)
     # HybridMuon and AdaMuon, which the caller may be replacing, decay by default as AdamW does.
     decays = str(holder[key]).lower() in ("adamw", "hybridmuon", "adamuon") or name == "adamw"
-    optimizer.declare({"weight_decay": (NonNegative, 0.001 if decays else 0)}).check_closed()
+    optimizer.declare({"weight_decay": (NonNegative, 0.001 if decays else 0)})
+    optimizer.check_closed(is_replaced=normalize_key(holder[key]) not in ("adam", "adamw"))
     beta1, beta2, decay = (_of_optimizer(key, training, optimizer) for key in _MOVED)
     for key in _OF_OTHER_OPTIMIZERS:
         if key in training:
-            training.warn(key, "is not honoured: it has no counterpart here.")
-    if training["acc_freq"] > 1:
-        training.warn("acc_freq", "is not honoured. To accumulate gradients, pass gradient_accumulation_count.")
+            training.cannot_honour(key, "cannot be honoured: it belongs to an optimizer that there is not here.")
+    count = training.take("acc_freq")
     options: dict[str, Any] = {
         "optimizer": holder.trace(name, key),
         "beta1": beta1,
@@ -99,16 +100,23 @@ def translate(config: Section, request: Request) -> dict[str, Any]:
         "loss_scale": training.trace("dynamic", "mixed_precision") if training["mixed_precision"] else None,
     }
     # DeePMD's TensorFlow trainer has only plain Adam. The others use PyTorch's form, and do not scale the rate.
-    on_tensorflow = name == "adam" and not decay.value and not decays
-    if on_tensorflow or "scale_by_worker" in rate:
+    on_tensorflow = name == "adam" and not decay.value and not decays and count.value == 1
+    if on_tensorflow:
         options["scale_learning_rate"] = rate.take("scale_by_worker")
+    elif "scale_by_worker" in rate and rate["scale_by_worker"] != "none":
+        rate.warn("scale_by_worker", "is not used, as in DeePMD-kit: only its TensorFlow trainer reads it.")
+    if count.value > 1:  # Only the Paddle trainer has this.
+        options.update(gradient_accumulation_count=count, reduction=training.trace("sum", count))
     if name and not on_tensorflow:
         options["epsilon_after_correction"] = True
     if not request.has_rate:
         if "learning_rate" not in config:
             config.missing("learning_rate", "Add that section, with start_lr and stop_lr.")
-        total = passed_total(request) or _total(training)
+        # `numb_steps` counts batches. The schedule is that long, but moves on only with each update.
+        passed = passed_total(request)
+        total = Traced(passed.value * count.value, ()) if passed else _total(training)
         options.update(_rate(rate, training, total, _version(config, rate, training)))
+        options["total_steps"] = training.trace(max(total.value // count.value, 1), total, count)
     return options
 
 
@@ -140,13 +148,10 @@ def _final_rate(rate: Section, start: Traced, version: _Version) -> Traced:
         return Traced(0.0, ())
     if "stop_lr" in rate or version is _Version.NEWEST:
         return rate.take("stop_lr")
-    if version is _Version.FIRST:
-        rate.warn(
-            "stop_lr", "is not set, so it is 5e-8, as in DeePMD-kit 1.2 and 1.3. Versions 2.0 to 3.1.2 take 1e-8."
-        )
-        return rate.take("stop_lr")
-    rate.warn("stop_lr", "is not set, so it is 1e-8, as in DeePMD-kit 2.0 to 3.1.2. Version 3.1.3 takes 5e-8.")
-    return Traced(1e-8, ())
+    guess = "5e-8" if version is _Version.FIRST else "1e-8"
+    cause = "its default depends on the version: 1e-8 in DeePMD-kit 2.0 to 3.1.2, and 5e-8 before and after"
+    rate.cannot_honour("stop_lr", f"is not set, and {cause}. Set it, or else it would be {guess}.")
+    return Traced(float(guess), ())
 
 
 def _total(training: Section) -> Traced:
@@ -185,7 +190,6 @@ def _rate(rate: Section, training: Section, total: Traced, version: _Version) ->
     return {
         "learning_rate": {**schedule, "initial": start},
         "warmup": ramp if warmup.value else None,
-        "total_steps": total,
     }
 
 
@@ -216,7 +220,10 @@ def _exponential(rate: Section, start: Traced, stop: Traced, length: Traced, ver
         aim = max(stop.value, _LEAST_AIM)
         if 0 < stop.value < aim and version is not _Version.NEWEST:
             aim = stop.value
-            rate.warn("stop_lr", "is reached, as in DeePMD-kit up to 3.1.2. Later versions aim at 1e-10 at the least.")
+            older, newer = (min(each / start.value, 1) ** (period.value / length.value) for each in (aim, _LEAST_AIM))
+            cause = "is reached in DeePMD-kit up to 3.1.2, whereas later versions aim at 1e-10"
+            fix = f"Say which: set {rate.name('decay_rate')} to {older:.10g} for the former, or to {newer:.10g}."
+            rate.cannot_honour("stop_lr", f"{cause}. {fix}", can_be_ignored=False)
         overall = min(aim / start.value, 1)
         factor = rate.trace(overall ** (period.value / length.value), stop, start, period, length)
     return {

@@ -8,7 +8,7 @@ from typing import Any, Dict, List, Mapping, Tuple
 from typing_extensions import Literal
 
 from ipu_optim.config.dialects._evidence import Fit, by_common_keys, has_any, is_flat_app
-from ipu_optim.config.dialects._shared import passed_total
+from ipu_optim.config.dialects._shared import apps_patterns, passed_total
 from ipu_optim.config.document import lookup, normalize_key
 from ipu_optim.config.section import Declaration, Request, Section, Traced, argument
 from ipu_optim.schema import REQUIRED, Count, Fraction, NonNegative, Positive, Steps
@@ -23,7 +23,7 @@ SETTINGS: Declaration = {
     "weight_decay_rate": (NonNegative, 0),
     **dict.fromkeys(("use_debiasing", "use_nvlamb", "use_mpclip", "use_qkv_split", "groupbert"), (bool, False)),
     "loss_scaling": (Positive, 1),
-    "loss_scaling_by_step": (Any, None),
+    "loss_scaling_by_step": (Dict[Any, Any], None),
     "reduction_type": (Literal["mean", "sum"], "mean"),
     "replicas": (Count, 1),
     "micro_batch_size": (Count, REQUIRED),
@@ -67,15 +67,12 @@ def translate(config: Section, request: Request) -> dict[str, Any]:
             absent, f"Is this a file for inference? To train, set lr_schedule to one of {', '.join(_SCHEDULES)}."
         )
     name, count = config.optimizer("optimizer", _OPTIMIZERS, request), _accumulation_count(config)
-    if config["loss_scaling_by_step"]:
-        config.warn(
-            "loss_scaling_by_step", "is not honoured: the scale stays at loss_scaling. Try loss_scale='dynamic'."
-        )
+    scale, first_scale = _loss_scale(config, name)
     return {
         "optimizer": config.trace(_OPTIMIZERS.get(name or ""), "optimizer"),
-        **_algorithm(config, name, count.value),
+        **_algorithm(config, request, name, count, first_scale),
         **({} if request.has_rate else _rate(config, request, count)),
-        "loss_scale": config.take("loss_scaling"),
+        "loss_scale": scale,
         "gradient_accumulation_count": count,
         "reduction": config.take("reduction_type"),
         "replicas": config.take("replicas"),
@@ -97,7 +94,27 @@ def _accumulation_count(config: Section) -> Traced:
     return config.trace(count, "global_batch_size", "replicas", "micro_batch_size")
 
 
-def _algorithm(config: Section, name: str | None, count: int) -> dict[str, Any]:
+def _loss_scale(config: Section, name: str | None) -> tuple[Any, Traced]:
+    """Return the scale, and its first value."""
+    key, fixed = "loss_scaling_by_step", config.take("loss_scaling")
+    if not config[key]:
+        return fixed, fixed
+    if not _pretrains(config):
+        config.warn(key, "is not used, as in the app: only pretraining reads it.")
+        return fixed, fixed
+    starts, scales = _by_step(config, key, Positive, "scale")
+    first = config.trace(scales[0], key)
+    if len(set(scales)) == 1:
+        return first, first
+    if name in ("momentum", "adam", "mpadamw"):
+        cause = f"the app's {name} keeps scaled gradients in its state, which each change of the scale distorts"
+        config.cannot_honour(key, f"cannot be honoured: {cause}.")
+        return fixed, fixed
+    steps = {"schedule": "stepwise", "boundaries": [start - 1 for start in starts[1:]], "values": scales}
+    return config.trace({**steps, "interval": config["device_iterations"]}, key), first
+
+
+def _algorithm(config: Section, request: Request, name: str | None, count: Traced, scale: Traced) -> dict[str, Any]:
     """With `sum`, the app's gradient is ours times the replica count, which these options make up for."""
     replicas, summed = config["replicas"], config["reduction_type"] == "sum"
     factor = config.trace(replicas, "reduction_type", "replicas") if summed else Traced(1, ())
@@ -114,13 +131,11 @@ def _algorithm(config: Section, name: str | None, count: int) -> dict[str, Any]:
         "epsilon": config.trace(config["epsilon"] / factor.value, "epsilon", factor),
     }
     if name == "adam":
-        divisor = config["loss_scaling"] * (1 / replicas if summed else count)
-        if divisor != 1:
-            config.warn(
-                "optimizer",
-                f"gets its full rate here. Results will differ: the app divides the rate by {divisor:g} to undo "
-                "the gradients' scale, which Adam does not depend on.",
-            )
+        # Adam gets scaled gradients. The app divides the rate to undo that, though only epsilon's share depends on it.
+        size = scale if summed else config.trace(scale.value * count.value, scale, count)
+        options["epsilon"] = config.trace(config["epsilon"] / size.value, "epsilon", size)
+        if request.optimizer in (None, name) and not request.replaces_rate:
+            options["learning_rate_factor"] = config.trace(factor.value / size.value, size, factor)
         return options
     limits = []
     if name in ("adamw", "mpadamw") or (name == "lamb" and config["use_mpclip"]):
@@ -129,28 +144,28 @@ def _algorithm(config: Section, name: str | None, count: int) -> dict[str, Any]:
         limits.append(config.trace(1 / factor.value, "use_nvlamb", factor))
     return {
         **options,
-        "bias_correction": config.take("use_debiasing"),
         "weight_decay": config.take("weight_decay_rate"),
         "clip_norm": limits[-1] if limits else None,
-        **(_lamb(config) if name == "lamb" else _adamw(config)),
+        **(_lamb(config) if name == "lamb" else _adamw(config, request)),
     }
 
 
-def _adamw(config: Section) -> dict[str, Any]:
-    if config["use_debiasing"]:
-        problem = "is the usual correction here. The app counts from 2, and corrects its weight decay too"
-        config.warn("use_debiasing", f"{problem}, so early steps will differ.")
-    return {"exclude_from_weight_decay": ["GroupNorm", "Group_Norm", "LayerNorm", "Layer_Norm", "bias"]}
+def _adamw(config: Section, request: Request) -> dict[str, Any]:
+    if config["use_debiasing"] and "bias_correction" not in request.options:
+        cause = "the app's AdamW corrects its first update as if it were the second, and corrects its decay too"
+        fix = "For the usual correction, pass bias_correction=True (--set bias_correction=true)."
+        config.cannot_honour("use_debiasing", f"cannot be honoured: {cause}. {fix}")
+    excluded = apps_patterns(["GroupNorm", "Group_Norm", "LayerNorm", "Layer_Norm", "bias"])
+    return {"bias_correction": False, "exclude_from_weight_decay": excluded}
 
 
 def _lamb(config: Section) -> dict[str, Any]:
-    if not config["use_qkv_split"]:
-        problem = "is off, and the app's LAMB takes three norms of a weight named qkv. Here each weight has one."
-        config.warn("use_qkv_split", problem)
     excluded = ["bias", "beta", "gamma"] if config["groupbert"] else ["bias", "beta"]
     return {
-        "exclude_from_weight_decay": config.trace(excluded, "groupbert"),
-        "exclude_from_layer_adaptation": ["bias", "beta", "gamma"],
+        "bias_correction": config.take("use_debiasing"),
+        "exclude_from_weight_decay": config.trace(apps_patterns(excluded), "groupbert"),
+        "exclude_from_layer_adaptation": apps_patterns(["bias", "beta", "gamma"]),
+        "fused_qkv": None if config["use_qkv_split"] else config.trace(apps_patterns(["qkv"]), "use_qkv_split"),
     }
 
 
@@ -165,19 +180,24 @@ def _total(config: Section, request: Request, count: Traced) -> Traced:
         fix = f"Its length is in epochs: pass {argument('num_examples')} or {argument('total_steps')}."
         config.lacks(["the run's number of steps"], fix)
     batch = config["micro_batch_size"] * count.value * config["replicas"]
-    return config.trace(int(request.num_examples // batch * config["epochs"]) // loop * loop, "epochs", count)
+    steps = int(request.num_examples // batch * config["epochs"])
+    return config.trace(steps if config["task"].lower() == "glue" else steps // loop * loop, "epochs", count)
 
 
 def _rate(config: Section, request: Request, count: Traced) -> dict[str, Any]:
     kind = config.choice("lr_schedule", _SCHEDULES)
-    options: dict[str, Any] = {"first_step": None if _pretrains(config) else config.trace(1, "task")}
-    if not _pretrains(config) and config["device_iterations"] > 1:
-        slower = f"{config['device_iterations']} times more slowly, as it counts device loops"
-        config.warn(
-            "device_iterations", f"does not slow the schedule here. Results will differ: the app's runs {slower}."
-        )
+    # The app holds one rate for a whole device loop. Fine-tuning reads its schedule at the loop's number, from 1.
+    loop = config.take("device_iterations")
+    stretch = Traced(1, ()) if _pretrains(config) or loop.value == 1 else loop
+    interval = loop if loop.value > 1 else None
+
+    def in_updates(length: Traced) -> Traced:
+        return config.trace(length.value * stretch.value, length, stretch)
+
+    options: dict[str, Any] = {"first_step": None if _pretrains(config) else in_updates(config.trace(1, "task"))}
     if kind == "custom":
-        return {**options, "learning_rate": _custom(config), "total_steps": passed_total(request)}
+        schedule = {**_custom(config, stretch), "interval": interval}
+        return {**options, "learning_rate": schedule, "total_steps": passed_total(request)}
     total, peak = passed_total(request) or _total(config, request, count), config.take("base_learning_rate")
     warmup = config.take("warmup")
     if warmup.value % 1:
@@ -186,19 +206,23 @@ def _rate(config: Section, request: Request, count: Traced) -> dict[str, Any]:
         warmup = config.trace(int(total.value * warmup.value), warmup, total)
     if warmup.value >= total.value:
         config.refuse("warmup", f"the run has only {total.value} steps. Warm up for fewer, or run for longer.")
-    rate, ramp = {"initial": peak}, {"steps": warmup}
+    rate = {"initial": peak, "interval": interval}
+    ramp: dict[str, Any] = {"steps": in_updates(warmup), "interval": interval}
     if kind == "natural_exponential":
         factor = config.trace(math.exp(-config["decay_rate"]), "decay_rate")
-        name, more = "exponential", {"decay_rate": factor, "decay_steps": config.take("decay_steps"), "staircase": True}
+        period = in_updates(config.take("decay_steps"))
+        name, more = "exponential", {"decay_rate": factor, "decay_steps": period, "staircase": True}
     else:
         powers = _powers(config)
         ramp.update(power=config.trace(powers[0], "lr_power"), minimum=Traced(_FLOOR, ()))
         name = "cosine" if kind == "cosine_decay" else "polynomial"
-        more = {"decay_steps": config.trace(total.value - warmup.value, total, warmup), "minimum": _FLOOR}
+        more = {"decay_steps": in_updates(config.trace(total.value - warmup.value, total, warmup)), "minimum": _FLOOR}
         if name == "polynomial" and powers == (1,):  # The app's straight line runs one step ahead of its ramp.
-            more["offset"], ramp["target"] = -1, peak
+            more["offset"], ramp["target"] = -stretch.value, peak
         elif name == "polynomial":
             more.update(power=config.trace(powers[-1], "lr_power"), final=_FLOOR)
+    if ramp["steps"].value % loop.value:  # The loops start with the run, and not where the warm-up ends.
+        more["offset"], ramp["mode"] = config.trace(warmup.value + more.get("offset", 0), warmup), "join"
     schedule = {"schedule": config.trace(name, "lr_schedule"), **rate, **more}
     return {**options, "learning_rate": schedule, "warmup": ramp if warmup.value else None, "total_steps": total}
 
@@ -211,16 +235,22 @@ def _powers(config: Section) -> tuple[float, ...]:
     return powers
 
 
-def _custom(config: Section) -> dict[str, Any]:
-    key = "lr_schedule_by_step"
-    rates = {config.convert(key, k, Steps): config.convert(key, v, NonNegative) for k, v in config[key].items()}
-    if len(rates) < len(config[key]):
+def _by_step(config: Section, key: str, annotation: Any, what: str) -> tuple[list[int], list[float]]:
+    """Read a mapping from steps to values. Return the steps in their order, and the value that starts at each."""
+    values = {config.convert(key, k, Steps): config.convert(key, v, annotation) for k, v in config[key].items()}
+    if len(values) < len(config[key]):
         config.refuse(key, "it has one step twice. Keep one of them.")
-    starts = sorted(rates)
+    starts = sorted(values)
     if not starts or starts[0] > (0 if _pretrains(config) else 1):
-        config.refuse(key, 'it has no rate for the first step. Add one under "0".')
+        config.refuse(key, f'it has no {what} for the first step. Add one under "0".')
+    return starts, [values[start] for start in starts]
+
+
+def _custom(config: Section, stretch: Traced) -> dict[str, Any]:
+    key = "lr_schedule_by_step"
+    starts, rates = _by_step(config, key, NonNegative, "rate")
     return {
         "schedule": config.trace("stepwise", "lr_schedule"),
-        "boundaries": config.trace([start - 1 for start in starts[1:]], key),
-        "values": config.trace([rates[start] for start in starts], key),
+        "boundaries": config.trace([start * stretch.value - 1 for start in starts[1:]], key, stretch),
+        "values": config.trace(rates, key),
     }

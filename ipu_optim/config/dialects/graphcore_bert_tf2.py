@@ -6,7 +6,7 @@ import math
 from typing import Any, Mapping
 
 from ipu_optim.config.dialects._evidence import Fit, has_any
-from ipu_optim.config.dialects._shared import Share, passed_total
+from ipu_optim.config.dialects._shared import Share, apps_patterns, passed_total
 from ipu_optim.config.document import lookup
 from ipu_optim.config.section import Declaration, Request, Section, Traced, argument
 from ipu_optim.schema import REQUIRED, Count, NonNegative, Positive
@@ -67,8 +67,8 @@ def _algorithm(optimizer: Section, name: str | None) -> dict[str, Any]:
     decay = optimizer.take("weight_decay_rate")
     options = {"epsilon": 1e-6, "weight_decay": decay}
     if name == "lamb":
-        spared = {"exclude_from_weight_decay": ["bias", "beta"]} if decay.value else {}
-        return {**options, **spared, "exclude_from_layer_adaptation": ["bias", "beta", "gamma"]}
+        spared = {"exclude_from_weight_decay": apps_patterns(["bias", "beta"])} if decay.value else {}
+        return {**options, **spared, "exclude_from_layer_adaptation": apps_patterns(["bias", "beta", "gamma"])}
     if name != "adamw":
         return options
     if decay.value:

@@ -9,7 +9,7 @@ import msgspec
 from typing_extensions import Annotated
 
 from ipu_optim.config.dialects._evidence import Fit, by_common_keys, has_any, is_flat_app
-from ipu_optim.config.dialects._shared import Exponent, Share, passed_total, unless_zero
+from ipu_optim.config.dialects._shared import Exponent, Share, apps_patterns, passed_total, unless_zero
 from ipu_optim.config.document import lookup, normalize_key
 from ipu_optim.config.section import Declaration, Request, Section, Traced, argument
 from ipu_optim.schema import Count, Fraction, NonNegative, Positive
@@ -82,7 +82,7 @@ def translate(config: Section, request: Request) -> dict[str, Any]:
     sizes = [config.take(key) for key in ("micro_batch_size", "gradient_accumulation_count", "replicas")]
     batch = config.trace(sizes[0].value * sizes[1].value * sizes[2].value, *sizes)
     if config["proxy_norm"]:
-        config.warn("proxy_norm", "is not honoured: the app's optimizer also normalises the proxies' weights.")
+        config.cannot_honour("proxy_norm", "cannot be honoured: the app's optimizer also normalises the proxies.")
     return {
         "optimizer": config.trace(_OPTIMIZERS.get(name or ""), "optimiser"),
         **_algorithm(config, name, batch),
@@ -131,7 +131,8 @@ def _defaults(model: str, dataset: str, optimizer: str | None) -> dict[str, Any]
 def _substrings(config: Section, key: str) -> Traced | None:
     given = config[key]
     names = config.convert(key, [given] if isinstance(given, str) else given, Tuple[str, ...])
-    return config.trace([re.escape(name) for name in names], key) if names else None
+    patterns = [re.escape(name) for name in names]
+    return config.trace(patterns if key in config else apps_patterns(patterns), key) if names else None
 
 
 def _algorithm(config: Section, name: str | None, batch: Traced) -> dict[str, Any]:
@@ -156,13 +157,6 @@ def _algorithm(config: Section, name: str | None, batch: Traced) -> dict[str, An
 def _lars(config: Section) -> dict[str, Any]:
     plain = config.take("weight_decay")
     decay = config.take("lars_weight_decay") if config["lars_weight_decay"] else plain
-    if plain.value:
-        decay = config.trace(decay.value + plain.value, decay, plain)
-        config.warn(
-            "weight_decay",
-            f"comes on top of LARS's own decay, so the two are added, to {decay.value:g}. Results will differ "
-            "slightly: the app adds it before it takes the gradient's norm, and to biases too.",
-        )
     return {
         "momentum": config.take("momentum"),
         "trust_coefficient": config.take("lars_eeta"),
@@ -170,6 +164,8 @@ def _lars(config: Section) -> dict[str, Any]:
         "denominator": "sum_of_norms",
         "weight_decay": decay,
         "exclude_from_weight_decay": _substrings(config, "lars_skip_list"),
+        "gradient_decay": plain if plain.value else None,
+        "exclude_from_gradient_decay": _substrings(config, "wd_exclude") if plain.value else None,
     }
 
 

@@ -7,7 +7,7 @@ from typing import Any, Mapping, Tuple
 from typing_extensions import Literal
 
 from ipu_optim.config.dialects._evidence import Fit, by_common_keys, has_any, is_flat_app
-from ipu_optim.config.dialects._shared import Exponent, passed_total, unless_zero
+from ipu_optim.config.dialects._shared import Exponent, apps_patterns, passed_total, unless_zero
 from ipu_optim.config.document import lookup, normalize_key
 from ipu_optim.config.section import Declaration, Request, Section, Traced, argument
 from ipu_optim.schema import REQUIRED, Count, Fraction, NonNegative, Positive
@@ -82,8 +82,8 @@ def translate(config: Section, request: Request) -> dict[str, Any]:
     if not config["training"]:
         config.warn("training", "says that the app trains nothing with this config.")
     if normalize_key(lookup(config.raw("norm_layer"), "name")) == "custom_batch_norm":
-        problem = "has the app's optimizer update the moving statistics, which ours does not. Use batch_norm."
-        config.section("norm_layer").warn("name", problem)
+        cause = "the app's layer leaves its moving statistics to the app's optimizer, and ours would train them"
+        config.section("norm_layer").cannot_honour("name", f"cannot be honoured: {cause}. Use batch_norm.")
     count = _accumulation_count(config)
     sizes = config.take("micro_batch_size"), count, config.take("num_replicas")
     batch = config.trace(sizes[0].value * sizes[1].value * sizes[2].value, *sizes)
@@ -133,7 +133,8 @@ def _algorithm(config: Section, request: Request, batch: Traced) -> dict[str, An
     theirs = normalize_key(config["optimizer"])
     config.optimizer("optimizer", _OPTIMIZERS, request)
     name = theirs if theirs in _OPTIMIZERS else None  # The parameters are those of the file's own optimizer.
-    params = config.section("optimizer_params").declare(_OPTIMIZERS.get(theirs, {})).check_closed().check_complete()
+    params = config.section("optimizer_params").declare(_OPTIMIZERS.get(theirs, {}))
+    params.check_closed(is_replaced=name is None).check_complete()
     decoupled = name == "sgd" and not config["auto_loss_scaling"]
     if config["weight_decay"] and not decoupled:
         config.warn("weight_decay", "is not used, as in the app: only sgd with a fixed loss scale reads it.")
@@ -162,7 +163,7 @@ def _lars(params: Section) -> dict[str, Any]:
         "epsilon": params.trace(params["epsilon"] or 1e-7, "epsilon"),
         "denominator": "sum_of_norms",
         "weight_decay": params.take("weight_decay"),
-        "exclude_from_weight_decay": ["beta", "gamma", "bias"],
+        "exclude_from_weight_decay": apps_patterns(["beta", "gamma", "bias"]),
     }
 
 

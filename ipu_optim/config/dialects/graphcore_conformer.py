@@ -21,7 +21,7 @@ SETTINGS: Declaration = {
 _OPTIMIZERS: dict[str, dict[str, float]] = {
     "sgd": {},
     "sgdm": {},
-    "adam": {"beta2": 0.98, "epsilon": 1e-6},
+    "adam": {"beta2": 0.98},
     "adaml": {},
 }
 _MODEL_AND_DATA = (
@@ -59,7 +59,12 @@ def translate(config: Section, request: Request) -> dict[str, Any]:
         options["gradient_accumulation_count"] = config.take("gradient_accumulation_count")
     if not request.has_rate:
         options.update(_rate(config))
-    _warn_of_scaling(config, name)
+    # The app undoes its loss scale only for sgd and adaml. The others get scaled gradients.
+    scale = config.take("loss_scale")
+    if name == "adam":
+        options["epsilon"] = config.trace(1e-6 / scale.value, scale)
+    if name == "sgdm" and request.optimizer in (None, name) and not request.replaces_rate:
+        options["learning_rate_factor"] = scale
     return options
 
 
@@ -79,19 +84,3 @@ def _rate(config: Section) -> dict[str, Any]:
         "warmup": {"steps": steps, "mode": "join"},
         "first_step": 1,
     }
-
-
-def _warn_of_scaling(config: Section, name: str | None) -> None:
-    scale = config["loss_scale"]
-    if scale != 1 and name == "sgdm":
-        config.warn(
-            "loss_scale",
-            f"is undone here, which the conformer's sgdm never does. Results will differ: its steps are {scale:g} "
-            f"times as large. Multiply the rate by {scale:g} to get them.",
-        )
-    if scale != 1 and name == "adam":
-        config.warn(
-            "loss_scale",
-            f"is undone here, which the conformer's adam never does. Results will differ: its epsilon acts {scale:g} "
-            f"times smaller. Pass epsilon={1e-6 / scale:g} to get that.",
-        )

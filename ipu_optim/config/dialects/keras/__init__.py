@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Mapping
 
 from ipu_optim.config.dialects._evidence import Fit, has_any
-from ipu_optim.config.dialects._shared import passed_total
+from ipu_optim.config.dialects._shared import dynamic_scale_from, passed_total
 from ipu_optim.config.dialects.keras.objects import settings_of
 from ipu_optim.config.dialects.keras.optimizers import CLASSES, COMMON, read_optimizer
 from ipu_optim.config.dialects.keras.rates import read_rate
@@ -15,8 +15,14 @@ from ipu_optim.schema import Count, Positive
 
 SETTINGS: Declaration = {}
 
-_PLACES = ((), ("optimizer",), ("optimizer_config",), ("compile_config", "optimizer"))
-"""The last two are those of an HDF5 file's training_config, and of a `.keras` file's config.json."""
+_PLACES = (
+    (),
+    ("optimizer",),
+    ("optimizer_config",),  # An HDF5 file's training_config.
+    ("training_config", "optimizer_config"),
+    ("modeltopology", "training_config", "optimizer_config"),  # A model that was converted for TensorFlow.js.
+    ("compile_config", "optimizer"),  # A `.keras` file's config.json.
+)
 _WRAPPER: Declaration = {
     "inner_optimizer": (Any, None),
     "dynamic": (bool, True),
@@ -63,10 +69,5 @@ def _loss_scale(wrapper: Section) -> Any:
     initial = wrapper.take("initial_scale")
     if not wrapper["dynamic"]:
         return initial
-    has_interval = "dynamic_growth_steps" in wrapper
-    return {
-        "initial": initial,
-        "growth_interval": wrapper.take("dynamic_growth_steps") if has_interval else None,
-        "minimum": initial if initial.value < 1 else None,
-        "maximum": initial if initial.value > 2**24 else None,
-    }
+    interval = wrapper.take("dynamic_growth_steps") if "dynamic_growth_steps" in wrapper else None
+    return {**dynamic_scale_from(initial), "growth_interval": interval}

@@ -8,13 +8,13 @@ from typing import Any
 import msgspec
 from typing_extensions import Annotated
 
-from ipu_optim.config.dialects._shared import unless_zero
+from ipu_optim.config.dialects._shared import keras_clipping, unless_zero
 from ipu_optim.config.dialects.keras.objects import is_stock
 from ipu_optim.config.document import normalize_key
 from ipu_optim.config.section import Declaration, Request, Section, argument
 from ipu_optim.schema import Count, Fraction, NonNegative, Positive
 
-_CLIPPING = {"clipvalue": "clip_value", "clipnorm": "clip_tensor_norm", "global_clipnorm": "clip_norm"}
+_CLIPPING = ("clipvalue", "clipnorm", "global_clipnorm")
 COMMON: Declaration = {
     **dict.fromkeys(("name", "learning_rate", "lr", "jit_compile"), (Any, None)),
     **dict.fromkeys(("decay", "weight_decay", *_CLIPPING), (NonNegative, 0)),
@@ -51,7 +51,8 @@ _RENAMED = {
     "epsilon_2": "min_parameter_scale",
     "clip_threshold": "clipping_threshold",
 }
-_DECOUPLED_ALREADY = ("adamw", "lion", "adafactor")
+_DECOUPLED_ALREADY = ("adamw", "lion")
+_MEASURE_THE_WEIGHT = ("lamb", "adafactor")
 
 
 class _Generation(enum.Enum):
@@ -69,17 +70,19 @@ def read_optimizer(serialized: Section, settings: Section, request: Request) -> 
     settings.declare(declared)
     if kind in ("nadam", "adafactor"):
         settings.declare({"schedule_decay" if kind == "nadam" else "relative_step": (Any, None)})
-    settings.check_closed()
+    settings.check_closed(is_replaced=kind is None)
     generation = _generation(serialized, settings, kind)
     options = {_RENAMED.get(key, key): settings.take(key) for key in declared}
-    options.update(_formula(kind, serialized, settings, generation))
+    options.update(_formula(kind, settings, generation))
     name = options.pop("optimizer", kind)
     if settings["weight_decay"]:
         name = "adamw" if name == "adam" else name
         options["weight_decay"] = settings.take("weight_decay")
-        if (request.optimizer or name) not in _DECOUPLED_ALREADY:
+        if (request.optimizer or name) in _MEASURE_THE_WEIGHT:
+            options["decay_first"] = settings.trace(True, "weight_decay")
+        elif (request.optimizer or name) not in _DECOUPLED_ALREADY:
             options["decoupled_decay"] = settings.trace(True, "weight_decay")
-    return {"optimizer": serialized.trace(name, "class_name"), **options, **_common(settings, generation)}
+    return {"optimizer": serialized.trace(name, "class_name"), **options, **_common(settings, request, generation)}
 
 
 def _kind(serialized: Section, settings: Section, request: Request) -> str | None:
@@ -101,13 +104,19 @@ def _generation(serialized: Section, settings: Section, kind: str | None) -> _Ge
         return _Generation.SECOND
     if any(map(settings.mentions, ("decay", "schedule_decay", "lr"))):
         return _Generation.LEGACY
+    if settings["clipvalue"] and (settings["clipnorm"] or settings["global_clipnorm"]):  # Keras 3 refuses that.
+        return _Generation.SECOND if settings.mentions("use_ema") else _Generation.LEGACY
     is_sure = serialized["module"] or any(map(settings.mentions, ("use_ema", "weight_decay", "loss_scale_factor")))
     if not is_sure and (kind in ("nadam", "adagrad") or (kind == "rmsprop" and not settings["momentum"])):
-        serialized.warn("class_name", "is read as Keras 3 runs it. For the formula of Keras 2.6, add decay to config.")
+        problem = (
+            "has another formula since Keras 2.11, and the config does not show its version. Add what Keras would have "
+            f"written: {settings.name('decay')}=0 for an older one, or {settings.name('use_ema')}=false for a newer."
+        )
+        serialized.cannot_honour("class_name", problem, can_be_ignored=False)
     return _Generation.THIRD
 
 
-def _formula(kind: str | None, serialized: Section, settings: Section, generation: _Generation) -> dict[str, Any]:
+def _formula(kind: str | None, settings: Section, generation: _Generation) -> dict[str, Any]:
     """Return the options that make our algorithm compute what Keras's does."""
     is_legacy = generation is _Generation.LEGACY
     if kind == "sgd":
@@ -126,22 +135,23 @@ def _formula(kind: str | None, serialized: Section, settings: Section, generatio
     if kind == "nadam":
         return {"momentum_decay": 1}
     if kind == "adafactor":  # Keras limits the rate whatever relative_step says.
-        problem = "is factored along a weight's two longest axes here, and its last two in Keras, which may be others."
-        serialized.warn("class_name", problem)
         exponent = settings.trace(-settings["beta_2_decay"], "beta_2_decay")
-        return {"beta_2_decay": None, "decay_exponent": exponent, "relative_step": True, "min_dim_size_to_factor": 1}
+        factoring = {"min_dim_size_to_factor": 1, "factored_axes": "last"}
+        return {"beta_2_decay": None, "decay_exponent": exponent, "relative_step": True, **factoring}
     return {}
 
 
-def _common(settings: Section, generation: _Generation) -> dict[str, Any]:
-    options: dict[str, Any] = {ours: unless_zero(settings, theirs) for theirs, ours in _CLIPPING.items()}
-    if settings["clipvalue"] and (settings["clipnorm"] or settings["global_clipnorm"]):
-        settings.warn("clipvalue", "is applied after the limit on the norm here, and before it in Keras.")
+def _common(settings: Section, request: Request, generation: _Generation) -> dict[str, Any]:
+    options = keras_clipping(settings, request, is_legacy=generation is _Generation.LEGACY)
     if settings["use_ema"]:
         start = 1 if generation is _Generation.THIRD else None  # Keras 3 starts from the first update's result.
         options["moving_average"] = {"decay": settings.take("ema_momentum"), "start_step": start}
         if "ema_overwrite_frequency" in settings:
-            settings.warn("ema_overwrite_frequency", "is not honoured: the average never replaces the weights.")
+            problem = "cannot be honoured: the average does not replace the weights during training."
+            settings.cannot_honour("ema_overwrite_frequency", problem)
+        if (settings["gradient_accumulation_steps"] or 1) > 1 and "moving_average" not in request.options:
+            cause = "with gradient_accumulation_steps, Keras moves its average at every batch, and ours at every update"
+            settings.cannot_honour("use_ema", f"cannot be honoured: {cause}. Pass moving_average for ours.")
     return {
         **options,
         "loss_scale": unless_zero(settings, "loss_scale_factor"),

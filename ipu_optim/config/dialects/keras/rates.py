@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Tuple
 
-from ipu_optim.config.dialects._shared import Share
+from ipu_optim.config.dialects._shared import Share, divide_by_time
 from ipu_optim.config.dialects.keras.objects import is_stock, settings_of
 from ipu_optim.config.document import normalize_key
 from ipu_optim.config.section import Declaration, Section
@@ -59,18 +59,35 @@ def read_rate(settings: Section, optimizer: str) -> dict[str, Any]:
         settings.warn("learning_rate", "is not used, as in Keras 2.6: lr is set too.")
     decays = settings["decay"] and name != "nadam"  # Nadam's `decay` is that of its momentum.
     if isinstance(settings.raw(key), dict):
+        options = _schedule(settings.section(key))
+        if "gradient_accumulation_steps" in settings:
+            _count_batches(options, settings)
         if decays:
-            settings.warn("decay", "is not honoured: Keras would also divide the schedule by 1 + decay * step.")
-        count = settings["gradient_accumulation_steps"] or 1
-        if count > 1:
-            problem = f"does not speed up the schedule here. Keras's runs {count} times as fast, as it counts batches."
-            settings.warn("gradient_accumulation_steps", problem)
-        return _schedule(settings.section(key))
+            divide_by_time(options, settings)
+        return options
     rate = settings.declare({key: (NonNegative, {"sgd": 0.01}.get(name, 0.001))}).take(key)
     if not decays:
         return {"learning_rate": rate}
     falling = {"schedule": "inverse_time", "initial": rate, "decay_rate": settings.take("decay"), "decay_steps": 1}
     return {"learning_rate": falling}
+
+
+def _count_batches(options: dict[str, Any], settings: Section) -> None:
+    """Keras reads its schedule at the number of an update's last batch: `count * step + count - 1`."""
+    count, rate, ramp = settings.take("gradient_accumulation_steps"), options["learning_rate"], options["warmup"]
+    lead = count.value - 1
+    if not lead:
+        return
+    length = ramp["steps"].value if ramp else 0
+    rate.update(speed=count, offset=settings.trace(length - lead, count))
+    options["warmup"] = None
+    if length > lead:
+        start, peak, steps = ramp["initial"], rate["initial"], (length - lead) / count.value
+        first = settings.trace(start.value + (peak.value - start.value) * lead / length, start, count)
+        if steps < 1:  # Only the first update falls into the warm-up.
+            rate["before_offset"] = first
+        else:
+            options["warmup"] = {"steps": settings.trace(steps, ramp["steps"], count), "mode": "join", "initial": first}
 
 
 def _schedule(serialized: Section) -> dict[str, Any]:

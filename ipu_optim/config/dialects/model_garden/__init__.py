@@ -74,20 +74,23 @@ def translate(config: Section, request: Request) -> dict[str, Any]:
     root = _optimizer_config(config, trainer)
     parts = {key: root.section(key).declare({"type": (str, None)}) for key in _PARTS[:3]}
     _require_types(root, parts, request)
-    options = read_optimizer(parts["optimizer"], request)
+    rate = {}
     if not request.has_rate:
         warmup = read_warmup(parts["warmup"])
-        rate = read_rate(parts["learning_rate"], warmup["steps"].value if warmup else 0)
-        options.update(learning_rate=rate, warmup=warmup)
+        schedule = read_rate(parts["learning_rate"], warmup["steps"].value if warmup else 0)
+        rate = {"learning_rate": schedule, "warmup": warmup}
+    options = read_optimizer(parts["optimizer"], request, rate)
     if "ema" in root:
         options["moving_average"] = _moving_average(root.section("ema"))
     options["total_steps"] = passed_total(request) or unless_zero(trainer, "train_steps")
     options["loss_scale"] = _loss_scale(config.section("runtime"))
     losses = config.section("task").section("losses").declare({"l2_weight_decay": AMOUNT})
     if losses["l2_weight_decay"]:
-        losses.warn("l2_weight_decay", "is a term of the task's loss, not of the optimizer. Add it to your loss.")
+        cause = "it is a term of the loss, for the weights that the model's layers choose"
+        fix = "Give your layers the regularizer l2(l2_weight_decay / 2), and then ignore the key."
+        losses.cannot_honour("l2_weight_decay", f"cannot be honoured: {cause}. {fix}")
     if "trainer" in config and not request.has_base:
-        _warn_of_inherited(root, options, request)
+        _refuse_inherited(root, options, request)
     return options
 
 
@@ -117,7 +120,7 @@ def _require_types(root: Section, parts: Mapping[str, Section], request: Request
 def _moving_average(block: Section) -> dict[str, Any]:
     block.declare({**_EMA, **LABELS, "trainable_weights_only": (bool, True)}).check_closed()
     if not block["trainable_weights_only"]:
-        block.warn("trainable_weights_only", "is not honoured: only the weights that train are averaged.")
+        block.cannot_honour("trainable_weights_only", "cannot be honoured: only the weights that train are averaged.")
     return renamed(block, _EMA)
 
 
@@ -132,14 +135,24 @@ def _loss_scale(runtime: Section) -> Traced | None:
     return None
 
 
-def _warn_of_inherited(root: Section, options: Mapping[str, Any], request: Request) -> None:
-    """Name the absent settings that experiments are known to change from their classes' defaults."""
-    candidates = {"weight_decay_rate": options.get("weight_decay"), "gradient_clip_norm": options.get("clip_norm")}
+def _refuse_inherited(root: Section, options: Mapping[str, Any], request: Request) -> None:
+    """Refuse to guess the absent settings that experiments are known to change from their classes' defaults."""
+
+    def refuse(section: Section, key: str, default: str) -> None:
+        fix = f"Set it, or pass that experiment's optimizer_config as {argument('base')}. Otherwise {default}."
+        section.cannot_honour(key, f"is not set, so the file's experiment decides it. {fix}")
+
+    kind = normalize_key(lookup(root.data, "optimizer", "type"))
+    decay_key, clip_key = "weight_decay_rate", "gradient_clip_norm"
+    if kind == "adamw_experimental":
+        decay_key, clip_key = "weight_decay", "global_clipnorm"
+    candidates = [("optimizer", decay_key, "weight_decay"), ("optimizer", clip_key, "clip_norm")]
     if normalize_key(lookup(root.data, "learning_rate", "type")) == "polynomial":
-        candidates["end_learning_rate"] = lookup(options, "learning_rate", "final")
-    assumed = [f"{key} {each.value:g}" for key, each in candidates.items() if each and not each.origins]
-    if not root.mentions("warmup") and not request.has_rate:
-        assumed.append("no warmup")
-    if assumed:
-        fix = f"If the file's experiment sets these, pass its optimizer_config as {argument('base')}."
-        root.note(f"Model Garden's class defaults are assumed: {', '.join(assumed)}. {fix}")
+        candidates.append(("learning_rate", "end_learning_rate", "learning_rate.final"))
+    for part, key, option in candidates:
+        value, section = lookup(options, *option.split(".")), root.section(part)
+        if value and not value.origins and option not in request.options:
+            name = request.optimizer if request.optimizer and request.optimizer in section else section.raw("type")
+            refuse(section.section(str(name or request.optimizer)), key, f"it would be {value.value:g}")
+    if not (root.mentions("warmup") or request.has_rate or request.options & {"warmup", "warmup_steps"}):
+        refuse(root, "warmup", "there would be no warm-up")

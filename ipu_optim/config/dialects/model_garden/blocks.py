@@ -32,14 +32,14 @@ _RENAMED = {
 }
 
 
-def typed_block(part: Section, kind: str, declaration: Declaration) -> Section:
+def typed_block(part: Section, kind: str, declaration: Declaration, *, is_replaced: bool = False) -> Section:
     """Return the sub-block that `type` names. Its siblings are other types' settings, and are ignored."""
     for key in part.declare({kind: (Any, None)}).check_open().undeclared():
         if not isinstance(part.raw(key), dict):
             part.refuse(key, f"a type's settings go in a block of its name. Move it to {part.name(kind)}.")
         if part.raw(key) and not _TYPES.search(key):
-            part.warn(key, f"is not read: the settings of {kind} go in {part.name(kind)}.")
-    block = part.section(kind).declare({**declaration, **LABELS}).check_closed()
+            part.cannot_honour(key, f"is not read: the settings of {kind} go in {part.name(kind)}.")
+    block = part.section(kind).declare({**declaration, **LABELS}).check_closed(is_replaced=is_replaced)
     absent = [block.name(key) for key, (_, default) in declaration.items() if default is REQUIRED and key not in block]
     if absent:
         block.lacks(absent, FROM_BASE)

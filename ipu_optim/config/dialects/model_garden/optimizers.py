@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ipu_optim.config.dialects._shared import unless_zero
+from ipu_optim.config.dialects._shared import apps_patterns, divide_by_time, keras_clipping
 from ipu_optim.config.dialects.model_garden.blocks import AMOUNT, renamed, typed_block
 from ipu_optim.config.document import normalize_key
 from ipu_optim.config.section import Declaration, Request, Section, Traced
@@ -44,18 +44,19 @@ _USUAL: Declaration = {**_SGD, **_ADAM, **_DECAY, "weight_decay": AMOUNT}
 """The settings that carry over from an optimizer that we lack to the one that replaces it."""
 
 
-def read_optimizer(part: Section, request: Request) -> dict[str, Any]:
+def read_optimizer(part: Section, request: Request, rate: dict[str, Any]) -> dict[str, Any]:
+    """Return the optimizer's options, and those in `rate` as its `decay` leaves them."""
     if "type" not in part and request.optimizer not in OPTIMIZERS:
-        return {}
+        return rate
     # An optimizer that the caller names takes the settings of the file's, unless it has a block of its own.
     inherits = "type" in part and request.optimizer != normalize_key(part["type"])
     known = [kind for kind in OPTIMIZERS if kind != request.optimizer or kind in part or not inherits]
     kind = part.optimizer("type", known, request)
     declaration = OPTIMIZERS[kind] if kind else _USUAL
-    block = typed_block(part, kind or part["type"], {**_CLIPPING, "decay": AMOUNT, **declaration})
+    block = typed_block(part, kind or part["type"], {**_CLIPPING, "decay": AMOUNT, **declaration}, is_replaced=not kind)
     if not kind:
         declaration = {key: value for key, value in declaration.items() if key in block}
-    options = {**renamed(block, declaration), **_clipping(block, kind)}
+    options = {**renamed(block, declaration), **_clipping(block, kind, request), **rate}
     name = (kind or "").replace("_experimental", "")
     if name == "sgd" and (block["momentum"] or request.optimizer == "sgdm"):
         name, options["rate_in_momentum"] = "sgdm", True
@@ -69,23 +70,28 @@ def read_optimizer(part: Section, request: Request) -> dict[str, Any]:
         options.update(
             exclude_from_weight_decay=_excluded(block), include_in_weight_decay=None, gradient_clip_norm=None
         )
-    if block["decay"]:
-        block.warn("decay", "is not honoured: Keras would also divide the rate by 1 + decay * step.")
+    if block["decay"] and rate:
+        divide_by_time(options, block)
+    _check_lists(block, declaration)
     return {"optimizer": part.trace(name or None, "type"), **options}
 
 
-def _clipping(block: Section, kind: str | None) -> dict[str, Any]:
+def _clipping(block: Section, kind: str | None, request: Request) -> dict[str, Any]:
     if kind == "adamw_experimental" and not block.mentions("global_clipnorm"):
         block.declare({"global_clipnorm": (NonNegative, 1.0)})
-    keys = ["global_clipnorm", "gradient_clip_norm"] if kind == "adamw" else ["global_clipnorm"]
-    limits = [block.take(key) for key in keys if block[key]]
-    if block["clipvalue"] and (block["clipnorm"] or block["global_clipnorm"]):
-        block.warn("clipvalue", "is applied after the limit on the norm here, and before it in Keras.")
-    return {
-        "clip_norm": min(limits, key=lambda limit: limit.value, default=None),
-        "clip_tensor_norm": unless_zero(block, "clipnorm"),
-        "clip_value": unless_zero(block, "clipvalue"),
-    }
+    options = keras_clipping(block, request, is_legacy=not (kind or "").endswith("_experimental"))
+    if kind == "adamw" and block["gradient_clip_norm"]:  # That one comes before all of Keras's.
+        limits = filter(None, [options["clip_norm"], block.take("gradient_clip_norm")])
+        options["clip_norm"] = min(limits, key=lambda limit: limit.value)
+    return options
+
+
+def _check_lists(block: Section, declaration: Declaration) -> None:
+    for key in (key for key, declared in declaration.items() if declared == _NAMES):
+        matters = key != "include_in_weight_decay" or block["exclude_from_weight_decay"]
+        if matters and isinstance(block.raw(key), str):
+            problem = "is one text, and Model Garden takes each letter of it for a pattern. Write it as a list."
+            block.cannot_honour(key, problem)
 
 
 def _excluded(block: Section) -> Traced:
@@ -95,10 +101,7 @@ def _excluded(block: Section) -> Traced:
         if block[include] and block["weight_decay_rate"]:
             block.warn(include, f"has no effect without {exclude}: every variable decays, as in Model Garden.")
         return block.take(exclude)
-    for key in keys:
-        if isinstance(block.raw(key), str):
-            block.warn(key, "is read as one pattern. Model Garden reads each letter as one, so results may differ.")
     if not block[include]:
         return block.take(exclude)
     not_included = rf"^(?=.*:\d+$)(?!.*(?:{'|'.join(block[include])}))"
-    return block.trace([f"{not_included}.*(?:{pattern})" for pattern in block[exclude]], *keys)
+    return block.trace(apps_patterns(f"{not_included}.*(?:{pattern})" for pattern in block[exclude]), *keys)

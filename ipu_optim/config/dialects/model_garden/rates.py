@@ -78,5 +78,7 @@ def read_rate(part: Section, warmup_steps: int) -> Any:
     elif kind == "step_cosine_with_offset":
         rate["shape"] = "cosine"
         if block["boundaries"] and block["boundaries"][0]:
-            block.warn("boundaries", "starts above 0. The first rate is held until then; Model Garden falls at once.")
+            cause = "Model Garden starts its first cosine at step 0 whatever the first boundary, and then rises again"
+            fix = "Start at 0, or pass learning_rate=."
+            block.cannot_honour("boundaries", f"cannot be honoured: {cause}. {fix}", can_be_ignored=False)
     return rate

@@ -2,57 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Any, Collection, Mapping, Tuple
+from typing import Any, Collection, Mapping
+
+from typing_extensions import Literal
 
 from ipu_optim.config.dialects._evidence import Fit, by_common_keys, has_any
-from ipu_optim.config.dialects._shared import unless_zero
-from ipu_optim.config.dialects.returnn import pytorch
+from ipu_optim.config.dialects._shared import clipping_by_value_first
+from ipu_optim.config.dialects.returnn import epochs, pytorch
 from ipu_optim.config.document import lookup, normalize_key
 from ipu_optim.config.section import Declaration, Request, Section, Traced, argument
 from ipu_optim.schema import Count, Fraction, NonNegative, Positive, Steps, number_in
 
-_CLIPPING = {
-    "gradient_clip": "clip_value",
-    "gradient_clip_norm": "clip_tensor_norm",
-    "gradient_clip_global_norm": "clip_norm",
-}
+_CLIPPING = ("gradient_clip", "gradient_clip_norm", "gradient_clip_global_norm")
 _FLAGS = ("adam", "nadam", "adadelta", "adagrad", "rmsprop")
 """In the order in which RETURNN tries them."""
 _UNSUPPORTED = (
     *("gradient_noise", "gradient_clip_avg_norm", "grad_norm_to_clip_to_zero", "maximize_grad_norm"),
     *("global_norm_tag", "gradient_clip_global_norm_tag", "decouple_constraints", "extra_updates"),
-    *("dynamic_learning_rate", "learning_rate_control_error_measure"),
+    "dynamic_learning_rate",
 )
-_MODES = {
-    **dict.fromkeys(["newbob", "newbob_rel", "newbob_relative"], "relative"),
-    "newbob_abs": "absolute",
-    "newbob_multi_epoch": "multi_epoch",
-    "constant": "constant",
-}
-_RELATIVE = ("relative", "multi_epoch")
-_ADAPTIVE = (*_RELATIVE, "absolute")
-_NEWBOB: dict[str, tuple[str, Any, tuple[str, ...]]] = {
-    # RETURNN's key: the trainer's key, its type, and the modes that use it. Of two spellings, the later wins.
-    "newbob_learning_rate_decay": ("decay", Positive, _ADAPTIVE),
-    "learning_rate_decay": ("decay", Positive, _ADAPTIVE),
-    "newbob_learning_rate_growth": ("growth", Positive, _ADAPTIVE),
-    "learning_rate_growth": ("growth", Positive, _ADAPTIVE),
-    "newbob_error_threshold": ("threshold", float, ("absolute",)),
-    "newbob_relative_error_threshold": ("threshold", float, _RELATIVE),
-    "newbob_relative_error_grow_threshold": ("grow_threshold", float, ("multi_epoch",)),
-    "newbob_relative_error_div_by_old": ("divide_by_old", bool, _RELATIVE),
-    "learning_rate_control_relative_error_relative_lr": ("relative_to_rate", bool, _RELATIVE),
-    "learning_rate_control_min_num_epochs_per_new_lr": ("min_epochs", Steps, _ADAPTIVE),
-    "min_learning_rate": ("minimum", NonNegative, _ADAPTIVE),
-    "newbob_multi_num_epochs": ("window", Count, ("multi_epoch",)),
-    "newbob_multi_update_interval": ("update_interval", Count, ("multi_epoch",)),
-    "learning_rates": ("preset_rates", Tuple[NonNegative, ...], (*_ADAPTIVE, "constant")),
-}
 SETTINGS: Declaration = {
     "backend": (str, "tensorflow"),
     **dict.fromkeys(("torch_amp", "grad_scaler", "num_allowed_consec_invalid_gradient_steps"), (Any, None)),
     "learning_rate": (NonNegative, 1.0),
-    "learning_rate_control": (str, "constant"),
     "num_epochs": (Count, None),
     "optimizer": (str, None),
     "optimizer_epsilon": (Positive, 1e-16),
@@ -62,10 +34,12 @@ SETTINGS: Declaration = {
     "horovod_scale_lr": (bool, False),
     "use_horovod": (bool, False),
     "horovod_avg_grad": (bool, False),
+    "horovod_reduce_type": (Literal["grad", "param"], "grad"),
+    "decouple_constraints_factor": (Any, None),
     **dict.fromkeys(_FLAGS, (bool, False)),
     **dict.fromkeys(_CLIPPING, (NonNegative, 0)),
     **dict.fromkeys(_UNSUPPORTED, (Any, None)),
-    **{key: (annotation, None) for key, (_, annotation, _) in _NEWBOB.items()},
+    **epochs.SETTINGS,
 }
 _BETAS: Declaration = {"beta1": (Fraction, 0.9), "beta2": (Fraction, 0.999)}
 _CLASSES: dict[str, tuple[str, Declaration]] = {
@@ -109,36 +83,51 @@ def translate(config: Section, request: Request) -> dict[str, Any]:
     options, multiplier = _algorithm(config, request)
     trainer = {
         "epochs": config["num_epochs"],
-        "newbob": None if request.has_rate else _newbob(config, multiplier.value),
+        "newbob": None if request.has_rate else epochs.newbob(config, multiplier.value),
     }
-    options.update({ours: unless_zero(config, theirs) for theirs, ours in _CLIPPING.items()})
+    options.update(clipping_by_value_first(config, _CLIPPING, request, "RETURNN"))
     if not request.has_rate:
         if not config.mentions("learning_rate"):
             config.warn("learning_rate", "is not set, so it is RETURNN's default of 1.")
         options["learning_rate"] = config.trace(config["learning_rate"] * multiplier.value, "learning_rate", multiplier)
     if config["accum_grad_multiple_step"] > 1:
         options.update(gradient_accumulation_count=config.take("accum_grad_multiple_step"), reduction="sum")
-    if config["use_horovod"] and config["horovod_scale_lr"]:
-        options["scale_learning_rate"] = config.trace("linear", "horovod_scale_lr")
-    if config["gradient_nan_inf_filter"]:
-        options["skip_nonfinite"] = config.take("gradient_nan_inf_filter")
-    _warn(config)
+    if config["use_horovod"]:
+        options["scale_learning_rate"] = _rate_scaling(config, request.optimizer or options["optimizer"].value)
+    _refuse_unsupported(config, request)
     return {**options, "trainer": {key: value for key, value in trainer.items() if value} or None}
 
 
-def _warn(config: Section) -> None:
+def _rate_scaling(config: Section, optimizer: str | None) -> Traced | None:
+    """Unless told otherwise RETURNN sums its workers' gradients, which for SGD is a rate that grows with them."""
+    scaled = config.trace("linear", "horovod_scale_lr") if config["horovod_scale_lr"] else None
+    if config["horovod_reduce_type"] == "param":
+        problem = "cannot be honoured: workers here average their gradients, and not their weights."
+        config.cannot_honour("horovod_reduce_type", problem)
+    elif not config["horovod_avg_grad"]:
+        if optimizer in ("sgd", "sgdm") and not scaled and not any(config[key] for key in _CLIPPING):
+            return config.trace("linear", "use_horovod")
+        cause = "RETURNN sums its workers' gradients, and they are averaged here"
+        config.cannot_honour("use_horovod", f"cannot be honoured: {cause}. Set horovod_avg_grad to accept that.")
+    return scaled
+
+
+def _refuse_unsupported(config: Section, request: Request) -> None:
+    on_torch = normalize_key(config["backend"]) == "torch"
+    # A rate from the caller replaces the dynamic one, and with PyTorch the decay is always the optimizer's.
+    moot = {"dynamic_learning_rate": request.has_rate, "decouple_constraints": on_torch}
     for key in _UNSUPPORTED:
-        if config[key]:
-            config.warn(key, "is not honoured: it has no counterpart here.")
-    if config["gradient_nan_inf_filter"]:
-        config.warn("gradient_nan_inf_filter", "skips the whole update here, where RETURNN zeroes the bad elements.")
-    if config["use_horovod"] and not config["horovod_avg_grad"]:
-        config.warn(
-            "use_horovod", "sums gradients over workers unless horovod_avg_grad is set. Here they are averaged."
+        if config[key] and not moot.get(key):
+            config.cannot_honour(key, "cannot be honoured: it has no counterpart here.")
+    if config["gradient_nan_inf_filter"] and "skip_nonfinite" not in request.options:
+        fix = "To skip such an update instead, pass skip_nonfinite=True (--set skip_nonfinite=true)."
+        config.cannot_honour(
+            "gradient_nan_inf_filter", f"cannot be honoured: nothing here zeroes single elements. {fix}"
         )
-    limits = [key for key in _CLIPPING if config[key]]
-    if len(limits) > 1:
-        config.warn(limits[0], f"is applied after {limits[-1]} here, and before it in RETURNN.")
+    key, accumulates = "gradient_clip_global_norm", config["accum_grad_multiple_step"] > 1
+    if config[key] and accumulates and not on_torch and "clip_norm" not in request.options:
+        cause = "RETURNN on TensorFlow scales the accumulated gradient by the norm of its last batch alone"
+        config.cannot_honour(key, f"cannot be honoured: {cause}. To clip by the whole norm, pass clip_norm.")
 
 
 def _algorithm(config: Section, request: Request) -> tuple[dict[str, Any], Traced]:
@@ -147,13 +136,15 @@ def _algorithm(config: Section, request: Request) -> tuple[dict[str, Any], Trace
     block = config.section("optimizer") if has_block else config.blank()
     backend = config.choice("backend", _BACKENDS) if "backend" in config else "tensorflow"
     if backend in ("jax", "theano"):
-        config.warn("backend", "is not honoured: the optimizer has the formula and the defaults of TensorFlow's.")
+        config.cannot_honour("backend", "cannot be honoured: only TensorFlow's and PyTorch's optimizers are read.")
     on_torch = backend == "torch"
     is_named = has_block or "optimizer" in config
     classes = pytorch.CLASSES if on_torch else _CLASSES
     name = _class(config, block, request, classes) if is_named else _flagged(config, request, classes)
     options = (pytorch.algorithm if on_torch else _on_tensorflow)(config, block, name)
-    block.declare({"learning_rate_multiplier": (NonNegative, 1.0)}).check_closed()
+    block.declare({"learning_rate_multiplier": (NonNegative, 1.0)})
+    written = normalize_key(block.raw("class"))
+    block.check_closed(is_replaced=bool(request.optimizer) and written != name.value)
     return options, block.take("learning_rate_multiplier")
 
 
@@ -201,17 +192,3 @@ def _flagged(config: Section, request: Request, classes: Collection[str]) -> Tra
 def _is_decay(value: Any) -> bool:
     """Whether `rmsprop` is a number, which both turns it on and gives its decay."""
     return isinstance(number_in(value) if isinstance(value, str) else value, float)
-
-
-def _newbob(config: Section, multiplier: float) -> dict[str, Traced] | None:
-    mode = _MODES[config.choice("learning_rate_control", _MODES)]
-    if isinstance(config.raw("learning_rates"), dict):
-        config.refuse("learning_rates", "give a list, with one rate for each epoch from the first.")
-    newbob = {"mode": config.trace(mode, "learning_rate_control")}
-    for key, (ours, _, modes) in _NEWBOB.items():
-        if key in config and mode in modes and config[key] != ():
-            value = config[key]
-            if ours == "preset_rates":
-                value = [rate * multiplier for rate in value]
-            newbob[ours] = config.trace(value * multiplier if ours == "minimum" else value, key)
-    return newbob if mode != "constant" or len(newbob) > 1 else None

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any, Tuple
 
+from ipu_optim.config.dialects._shared import apps_patterns, dynamic_scale_from
 from ipu_optim.config.document import lookup, normalize_key
 from ipu_optim.config.section import Declaration, Section, Traced
-from ipu_optim.schema import Fraction, NonNegative, Positive
+from ipu_optim.schema import Count, Fraction, NonNegative, Positive
 
 _ADAM: Declaration = {"betas": (Tuple[Fraction, Fraction], (0.9, 0.999)), "eps": (Positive, 1e-8)}
 _DECOUPLED: Declaration = {"decoupled_weight_decay": (bool, False)}
@@ -32,6 +33,14 @@ _RENAMED = {"alpha": "decay", "eps": "epsilon", "decoupled_weight_decay": "decou
 _LABELS: Declaration = dict.fromkeys(("class", "fused", "foreach", "capturable"), (Any, None))
 _NOT_DECAYED = "(?i)bias|/beta|layer_?norm|embedding"
 """RETURNN goes by the type of a weight's layer. These are the names that TensorFlow's layers give such weights."""
+_SCALER: Declaration = {
+    "init_scale": (Positive, 2**16),
+    "growth_factor": (Positive, 2.0),
+    "backoff_factor": (Positive, 0.5),
+    "growth_interval": (Count, 2000),
+    "enabled": (bool, True),
+    "device": (Any, None),
+}
 
 
 def algorithm(config: Section, block: Section, name: Traced) -> dict[str, Any]:
@@ -48,14 +57,14 @@ def algorithm(config: Section, block: Section, name: Traced) -> dict[str, Any]:
     if "decoupled_weight_decay" in declared and not block["decoupled_weight_decay"]:
         del options["decoupled_decay"]
     if block["weight_decay"] and "weight_decay" in block:  # AdamW's own default reaches every weight.
-        options["exclude_from_weight_decay"] = block.trace([_NOT_DECAYED], "weight_decay")
+        options["exclude_from_weight_decay"] = block.trace(apps_patterns([_NOT_DECAYED]), "weight_decay")
     ours = name.value
     if ours == "sgd" and block["momentum"]:
         ours = "sgdm"
     elif ours == "sgd":
         options.update(momentum=None, nesterov=None)
     elif ours == "rmsprop" and block["momentum"]:
-        block.warn("momentum", "takes in the rate here, and not in PyTorch. Results differ once the rate changes.")
+        options["rate_in_momentum"] = block.trace(False, "momentum")
     for key in ("optimizer_epsilon", "momentum"):
         if config[key] and key in config:
             config.warn(key, "is not used, as in RETURNN: with PyTorch, only the optimizer block sets it.")
@@ -69,11 +78,12 @@ def _overflows(config: Section) -> dict[str, Any]:
     amp = config.raw("torch_amp")
     holder = config.section("torch_amp") if isinstance(amp, dict) else config.blank()
     dtype = lookup(amp, "dtype") if isinstance(amp, dict) else amp
-    if amp is None or "bfloat16" in normalize_key(dtype) or "float32" in normalize_key(dtype):
-        return options
     holder = holder if holder.mentions("grad_scaler") else config
-    if "grad_scaler" in holder or not holder.mentions("grad_scaler"):  # Null turns the scaler off.
-        if holder.raw("grad_scaler"):
-            holder.warn("grad_scaler", "is not honoured: the scale has PyTorch's defaults. Pass loss_scale.")
-        options["loss_scale"] = config.trace({"initial": 2**16}, "torch_amp")
+    in_float16 = amp is not None and "bfloat16" not in normalize_key(dtype) and "float32" not in normalize_key(dtype)
+    has_scaler = "grad_scaler" in holder if holder.mentions("grad_scaler") else in_float16  # Null turns it off.
+    scaler = holder.section("grad_scaler").declare(_SCALER).check_closed()
+    if has_scaler and scaler["enabled"]:
+        initial = scaler.trace(scaler["init_scale"], "init_scale", config.trace(None, "torch_amp"))
+        stated = [key for key in ("growth_factor", "backoff_factor", "growth_interval") if key in scaler]
+        options["loss_scale"] = {**dynamic_scale_from(initial), **{key: scaler.take(key) for key in stated}}
     return options
