@@ -7,6 +7,7 @@ import sys
 import click
 
 from ipu_optim.cli._errors import show_traceback, user_errors
+from ipu_optim.cli._source import ignore_option
 
 
 @click.command()
@@ -14,6 +15,7 @@ from ipu_optim.cli._errors import show_traceback, user_errors
 @click.option("--run-dir", required=True, type=click.Path(file_okay=False), help="The folder for checkpoints and logs.")
 @click.option("--steps", type=click.IntRange(min=1), help="The step to end at.")
 @click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Change the config, as in task.width=64.")
+@ignore_option
 @click.option("--workers", type=click.IntRange(min=1), default=1, help="Train in this many processes on this machine.")
 @click.option(
     "--timeout",
@@ -23,7 +25,13 @@ from ipu_optim.cli._errors import show_traceback, user_errors
     help="How many seconds a worker waits for the others.",
 )
 def train(
-    config: str | None, run_dir: str, steps: int | None, settings: tuple[str, ...], workers: int, timeout: float
+    config: str | None,
+    run_dir: str,
+    steps: int | None,
+    settings: tuple[str, ...],
+    ignore: tuple[str, ...],
+    workers: int,
+    timeout: float,
 ) -> None:
     """Train the task that CONFIG names, or go on from the run folder's newest checkpoint.
 
@@ -37,6 +45,7 @@ def train(
     with user_errors():
         if workers > 1:
             options = [f"--run-dir={run_dir}", f"--timeout={timeout}", *(f"--set={each}" for each in settings)]
+            options += [f"--ignore={key}" for key in ignore]
             options += [*([f"--steps={steps}"] if steps else []), *(["--", config] if config else [])]
             sys.exit(launcher.launch([sys.executable, "-m", "ipu_optim", "train", *options], workers, timeout))
         place = launcher.attach()
@@ -44,4 +53,4 @@ def train(
             from ipu_optim.replicas.workers import connect_locally
 
             connect_locally(*place, timeout)
-        training.train(config, run_dir=run_dir, steps=steps, settings=settings, timeout=timeout)
+        training.train(config, run_dir=run_dir, steps=steps, settings=settings, ignore=ignore, timeout=timeout)

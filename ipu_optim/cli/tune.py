@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from ipu_optim.cli._errors import user_errors
+from ipu_optim.cli._source import ignore_option
 
 
 @click.command()
@@ -18,7 +19,10 @@ from ipu_optim.cli._errors import user_errors
 )
 @click.option("--trials", type=click.IntRange(min=1), help="How many trials the study should have in the end.")
 @click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Change the config, as in tune.seed=1.")
-def tune(config: str, run_dir: str | None, trials: int | None, settings: tuple[str, ...]) -> None:
+@ignore_option
+def tune(
+    config: str, run_dir: str | None, trials: int | None, settings: tuple[str, ...], ignore: tuple[str, ...]
+) -> None:
     """Search the space in CONFIG's tune section, and write the best config to best.yaml.
 
     The same command goes on with a study that was stopped, or joins one that is running.
@@ -27,4 +31,4 @@ def tune(config: str, run_dir: str | None, trials: int | None, settings: tuple[s
 
     changes = [*settings, *([f"tune.trials={trials}"] if trials else [])]
     with user_errors():
-        training.tune(config, run_dir=run_dir or f"{Path(config).stem}-study", settings=changes)
+        training.tune(config, run_dir=run_dir or f"{Path(config).stem}-study", settings=changes, ignore=ignore)

@@ -51,6 +51,7 @@ def train(
     run_dir: str | os.PathLike[str],
     steps: int | None = None,
     settings: Iterable[str] = (),
+    ignore: Iterable[str] = (),
     on_validation: OnValidation | None = None,
     quiet: bool = False,
     timeout: float = 300.0,
@@ -64,6 +65,7 @@ def train(
         run_dir: The folder for checkpoints and logs.
         steps: The step to end at, in place of `train_steps` or `epochs`.
         settings: Changes to the config, such as `"task.width=64"`.
+        ignore: Keys to read the config without, as in `from_config`.
         on_validation: Is called with the step and the scores. If it returns True, the run saves and ends.
         quiet: Print nothing.
         timeout: With several workers, how many seconds to wait for the others.
@@ -80,7 +82,7 @@ def train(
     """
     if not tf.executing_eagerly():
         raise TrainingError("train() builds its own programs. Call it in eager mode, outside any graph or function.")
-    loaded, translation = configs.load(config, settings, steps)
+    loaded, translation = configs.load(config, settings, steps, ignore=ignore)
     with _without_tensorflows_trace(), contextlib.ExitStack() as stack, connect(timeout) as workers:
         run = _Run(Path(run_dir), workers, reporting.Display(quiet or not workers.is_chief), on_validation)
         with configs.blaming(config):

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Optional
 
 from ipu_optim import passwords, schema
-from ipu_optim.config import reading
+from ipu_optim.config import loading, reading
 from ipu_optim.config.document import Place
 from ipu_optim.config.overrides import apply_settings
+from ipu_optim.config.refusals import raise_if_any
 from ipu_optim.config.translation import Translation, translate
 from ipu_optim.errors import ConfigError, ConfigWarning
 from ipu_optim.schema import Count, Positive, Steps, option, refuse
@@ -93,14 +94,19 @@ class Plan(NamedTuple):
         return next(n for n in range(min(common, options.steps_per_loop or _DEFAULT_LOOP), 0, -1) if common % n == 0)
 
 
-def load(source: Source, settings: Iterable[str] = (), steps: int | None = None) -> tuple[dict[str, Any], Translation]:
+def load(
+    source: Source, settings: Iterable[str] = (), steps: int | None = None, ignore: Iterable[str] = ()
+) -> tuple[dict[str, Any], Translation]:
     """Read a config in any dialect. Return it as a native one, whose `task` and `trainer` are mappings.
 
     The translation that comes with it knows where each option was written.
     """
     settings = [settings] if isinstance(settings, str) else list(settings)
     later = [setting for setting in settings if setting.startswith(_SPELLED_OUT_FIRST)]
-    translation = translate(_DEFAULT_CONFIG if source is None else source, [s for s in settings if s not in later])
+    translation = translate(
+        _DEFAULT_CONFIG if source is None else source, [s for s in settings if s not in later], ignore=ignore
+    )
+    raise_if_any(loading.refusals_of(translation))
     for message in translation.warnings:
         warnings.warn(message, ConfigWarning, stacklevel=3)
     with blaming(source):

@@ -37,6 +37,7 @@ def tune(
     *,
     run_dir: str | os.PathLike[str],
     settings: Iterable[str] = (),
+    ignore: Iterable[str] = (),
     quiet: bool = False,
 ) -> Best:
     """Run trials until the study has as many as `tune.trials`, and write `best.yaml`. `ipu-optim tune` calls this.
@@ -47,13 +48,14 @@ def tune(
         config: A file or a mapping, as for `train`, with a section `tune`.
         run_dir: The folder for the trials, and for the study unless `tune.storage` names a database.
         settings: Changes to the config, such as `"tune.trials=50"`.
+        ignore: Keys to read the config without, as in `from_config`.
         quiet: Print nothing.
 
     Raises:
         TrainingError: If no trial has succeeded, the disk is full, or the database fails.
         Interrupted: After Ctrl-C or SIGTERM. The next call goes on with the trial that was under way.
     """
-    loaded, _ = configs.load(config, settings)
+    loaded, _ = configs.load(config, settings, ignore=ignore)
     with _without_optuna_chatter(), contextlib.ExitStack() as stack:
         with configs.blaming(config):
             study = _Study(loaded, Path(run_dir).absolute(), Display(quiet), stack)
