@@ -38,7 +38,7 @@ def show(loaded: Loaded, name: str, curve: Curve | None, steps: list[int], memor
     heading(out, "Warnings", "" if loaded.warnings else "none", "bold yellow" if loaded.warnings else "bold")
     _messages(out, loaded, loaded.warnings, "yellow")
     if loaded.refusals:
-        heading(out, "Refused", "the above is what the file gives without these settings", "bold red")
+        heading(out, "Refused", "so the above is only the nearest training that can be built", "bold red")
         _messages(out, loaded, readable(map(str, loaded.refusals)), "red")
     if loaded.trainer_only:
         heading(out, "Refused by from_config", "but honoured by `ipu-optim train`", "bold yellow")

@@ -61,7 +61,7 @@ def refusals_of(translation: Translation) -> list[Refusal]:
 
 
 def describe(translation: Translation) -> Loaded:
-    """Build the function even of a config that is refused, without the settings that it is refused for."""
+    """Build the function of a config, or the nearest one if the config is refused."""
     warnings, refusals = list(translation.warnings), refusals_of(translation)
     _check_native(translation)
     try:

@@ -36,7 +36,7 @@ class Translation(NamedTuple):
     """The top-level settings that the dialect does not know."""
     warnings: list[str]
     refusals: list[Refusal]
-    """The settings that cannot be honoured. `options` are as if they were ignored."""
+    """The settings that cannot be honoured. With any, `options` are only the nearest that can be built."""
     unrecognised: Mapping[str, Any]
     """The config's own settings, if it is taken as native only because no other dialect fits."""
 
