@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
-from ipu_optim import ipu, sgd
+from ipu_optim import UpdateRule, adamw, ipu, register, sgd
 from ipu_optim._compat import unwrap
 from ipu_optim._compat.keras import keras
 from ipu_optim.training import Task, train
@@ -178,29 +178,31 @@ def test_a_frozen_layer_of_tensorflows_own_keras_stays():
 
 
 @pytest.mark.processes
-def test_layers_that_were_hidden_before_the_import_get_a_warning():
+def test_layers_that_were_hidden_before_the_import_need_a_var_list():
     script = """if True:
-        import gc, warnings, tensorflow as tf
-        layer = tf.keras.layers.Dense(1, use_bias=False)
+        import gc, tensorflow as tf
+        layer = tf.keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")
         layer.build((1, 1))
         gc.freeze()
         import ipu_optim
-        with warnings.catch_warnings(record=True) as caught:
-            for var_list in [layer.kernel], None:
+        for var_list in None, "kernel", [layer.kernel]:
+            try:
                 ipu_optim.sgd(1, var_list=var_list).optimizer().minimize(lambda: tf.reduce_sum(layer(tf.ones((1, 1)))))
-                print(sum("var_list" in str(each.message) for each in caught), end=" ")
+            except ipu_optim.ConfigError as error:
+                print("var_list" in str(error), end=" ")
+            print(layer.kernel.numpy().item(), end=" ")
     """
-    assert python("-c", script).stdout.split()[-2:] == ["0", "1"]
+    assert python("-c", script).stdout.split()[-5:] == ["True", "1.0", "True", "1.0", "0.0"]
 
 
 @pytest.mark.processes
-def test_gc_freeze_after_the_watch_began_gets_no_warning():
+def test_gc_freeze_after_the_watch_began_is_not_refused():
     script = """if True:
-        import gc, warnings, tensorflow as tf, ipu_optim
+        import gc, tensorflow as tf, ipu_optim
+        gc.freeze()  # Before Keras is loaded, it hides no layer.
         tf.keras.layers.Dense(1)
         function, weight = ipu_optim.sgd(1), tf.Variable(0.0)
         gc.freeze()
-        warnings.simplefilter("error", ipu_optim.ConfigWarning)
         function.optimizer().minimize(lambda: weight * 1)
         print(weight.numpy())
     """
@@ -213,3 +215,72 @@ def test_a_copied_variable_can_be_frozen():
     frozen.trainable = False
     sgd(1.0).optimizer().minimize(lambda: frozen + other)
     assert (frozen.numpy(), other.numpy()) == (0, -1)
+
+
+class Block(keras.layers.Layer):
+    """Its layers are built as it runs, so TensorFlow's name for both kernels is `block/kernel` under Keras 3."""
+
+    def __init__(self):
+        super().__init__(name="block")
+        self.parts = [keras.layers.Dense(1, use_bias=False, kernel_initializer="ones", name=name) for name in "ab"]
+
+    def call(self, x):
+        return self.parts[1](self.parts[0](x))
+
+
+def nested():
+    block = Block()
+    block(tf.ones((1, 1)))
+    return block.parts
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"var_list": "^block/b/kernel$"}, [1, 0.75]),
+        ({"groups": [{"match": "block/a/", "learning_rate_scale": 2}]}, [0.5, 0.75]),
+        ({"weight_decay": 1, "exclude_from_weight_decay": ["/a/"]}, [0.75, 0.5]),
+    ],
+)
+def test_patterns_see_the_names_of_nested_layers(front_end, options, expected):
+    assert after_an_update(front_end, nested, **options) == expected
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_fit_excludes_a_nested_layer_from_decay(dtype):
+    with policy(dtype):
+        model = keras.Sequential([keras.Input([1]), Block()])
+    function = adamw(0.25, weight_decay=1, exclude_from_weight_decay=["/a/"], master_weights=True)
+    model.compile(function.keras_optimizer(), lambda _, prediction: 0 * prediction)
+    model.train_on_batch(X[0], X[0])
+    assert [weight.item() for weight in model.get_weights()] == [1, 0.75]
+
+
+def test_a_rule_sees_the_names_of_nested_layers_that_are_gone(scratch_registry):
+    seen = set()
+
+    def update(weight):
+        seen.add(weight.name)
+        return (weight.value,)
+
+    factory = register("naming")(lambda learning_rate: UpdateRule("Naming", update))
+    kernels = [unwrap(layer.kernel) for layer in nested()]
+    gc.collect()
+    factory(1.0).optimizer().minimize(lambda: tf.reduce_sum(kernels[0] * kernels[1]))
+    assert seen == {"block/a/kernel", "block/b/kernel"}
+
+
+@keras_3
+def test_state_in_a_graph_keeps_the_names_that_a_saver_has_stored():
+    with tf.Graph().as_default():
+        kernel, function = unwrap(nested()[0].kernel), sgd(1.0, moving_average=0.5)
+        function.optimizer().minimize(tf.reduce_sum(kernel), var_list=[kernel])
+        assert function.get_slot(kernel, "average").op.name == f"{kernel.op.name}/average"
+
+
+@keras_3
+def test_a_variable_that_keras_only_wraps_keeps_its_name():
+    weight = tf.Variable(1.0, name="mine")
+    wrapper = keras.Variable(weight)
+    sgd(1.0, var_list="^mine$").optimizer().minimize(lambda: wrapper * 1)
+    assert weight.numpy() == 0

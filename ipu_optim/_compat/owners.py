@@ -1,4 +1,4 @@
-"""What Keras knows of a variable and TensorFlow does not: that it is frozen, and, in Keras 3, its constraint.
+"""What Keras knows of a variable and TensorFlow does not: that it is frozen, and, in Keras 3, its constraint and path.
 
 A variable does not refer to its owner, which is a Keras 2 layer or a Keras 3 variable, and an owner that was made
 inside a stage may be gone by the time of the update. So the owners' classes are watched: each new owner is noted,
@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import re
 import sys
 import weakref
 from typing import Any, Callable, Iterable, NamedTuple, Sequence
@@ -23,10 +24,14 @@ _LAYER_MODULES = [
 ]
 _LIVING, _FREED = "_ipu_optim_owners", "_ipu_optim_freed_owners"
 """Attributes of a variable: weak references to the owners that it was found to have, and notes from freed ones."""
+_PATH = "_ipu_optim_path"
+"""The attribute of a variable that holds its Keras 3 path."""
 
 _watched: dict[type, bool] = {}
 """For each class, whether `gc.freeze()` may have hidden some of its older instances."""
 _living: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_unread: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+"""The owners that have not been asked for their path yet."""
 
 
 class _Note(NamedTuple):
@@ -45,6 +50,23 @@ def keras_constraints(variables: Sequence[tf.Variable]) -> list[Callable[[tf.Ten
     return [next((note.constraint for note in notes if note.constraint), None) for notes in _notes_on(variables)]
 
 
+def keras_path(variable: tf.Variable) -> str | None:
+    """Return the path that Keras 3 has for a variable, such as `block/norm/gamma`, or None.
+
+    TensorFlow's name for it leaves out the layers that were built while the outermost one ran: `block/gamma`.
+    """
+    watch_owners()
+    for owner in [reference() for reference in _unread.valuerefs()]:
+        if owner is not None and vars(owner).get("_value", True) is not None:  # Else its variable is still to come.
+            _leave_path(owner)
+            _unread.pop(id(owner), None)
+    return vars(unwrap(variable)).get(_PATH)
+
+
+def share_keras_path(variable: tf.Variable, copy: tf.Variable) -> None:
+    setattr(copy, _PATH, keras_path(variable))
+
+
 def of_unknown_owner(variables: Sequence[tf.Variable]) -> list[tf.Variable]:
     """Return those whose owner, if they have one, `gc.freeze()` has hidden."""
     orphans = [variable for variable, notes in zip(variables, _notes_on(variables)) if not notes]
@@ -57,17 +79,18 @@ def of_unknown_owner(variables: Sequence[tf.Variable]) -> list[tf.Variable]:
     return [variable for variable in orphans if unwrap(variable)._ipu_optim_hidden]
 
 
-def note_owners(keras_3_variables: Iterable[Any]) -> None:
-    """Take note of owners that are at hand, which might be hidden otherwise."""
-    for owner in keras_3_variables:
-        setattr(unwrap(owner), _LIVING, [weakref.ref(owner)])
+def note_owners(variables: Iterable[Any]) -> None:
+    """Take note of the Keras 3 variables among these, which might be hidden otherwise."""
+    for owner in variables:
+        if isinstance(owner, _keras_3_variable() or ()):
+            setattr(unwrap(owner), _LIVING, [weakref.ref(owner)])
+            _leave_path(owner)
 
 
 def watch_owners() -> None:
     """Start to watch the classes of each Keras that has been imported."""
-    keras_3 = vars(sys.modules.get("keras", sys)).get("Variable")
     layers = [getattr(sys.modules.get(name), "Layer", None) for name in _LAYER_MODULES]
-    unwatched: set[Any] = {keras_3, *layers} - {None, *_watched}
+    unwatched: set[Any] = {_keras_3_variable(), *layers} - {None, *_watched}
     for cls in unwatched:
         _note_new_instances(cls)
         cls.__del__ = _leave_notes
@@ -75,9 +98,14 @@ def watch_owners() -> None:
         for each in classes:
             classes += each.__subclasses__()
         # Not gc.get_objects(): holding a tuple that another thread is still building makes that thread fail.
-        found = gc.get_referrers(*classes)
-        _living.update((id(each), each) for each in found if issubclass(type(each), cls))
-        _watched[cls] = gc.get_freeze_count() > 0
+        found = gc.get_referrers(cls.__mro__, *classes)
+        for owners in _living, _unread:
+            owners.update((id(each), each) for each in found if issubclass(type(each), cls))
+        _watched[cls] = not any(each is cls for each in found)  # A class that is younger than the freeze hides none.
+
+
+def _keras_3_variable() -> type | None:
+    return vars(sys.modules.get("keras", sys)).get("Variable")
 
 
 def _note_new_instances(cls: Any) -> None:
@@ -87,7 +115,7 @@ def _note_new_instances(cls: Any) -> None:
     @functools.wraps(cls.__init__ if is_plain else new)
     def noting(subclass: type, *args: Any, **kwargs: Any) -> Any:
         owner = new(subclass) if is_plain else new(subclass, *args, **kwargs)
-        _living[id(owner)] = owner
+        _living[id(owner)] = _unread[id(owner)] = owner
         return owner
 
     cls.__new__ = staticmethod(noting)
@@ -110,6 +138,15 @@ def _leave_notes(owner: Any, finalizing: Callable[[], bool] = sys.is_finalizing)
     for variable in () if finalizing() else _held_by(owner):
         note = _note_of(owner)
         vars(variable).setdefault(_FREED, {})[note.trainable] = note
+        _leave_path(owner)
+
+
+def _leave_path(owner: Any) -> None:
+    """A Keras 3 variable that only wraps an older `tf.Variable`, under another name, does not rename it."""
+    members = vars(owner)
+    for variable in _held_by(owner) if "_value" in members and "_path" in members else ():
+        if re.sub(r"(_\d+)?:0$", "", variable.name).endswith(re.sub(r"_\d+$", "", members["_name"])):
+            vars(variable).setdefault(_PATH, members["_path"])
 
 
 def _notes_on(variables: Sequence[tf.Variable]) -> list[list[_Note]]:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import re
-import warnings
 from typing import Any, Callable, Iterator, Sequence
 
 import tensorflow as tf
 
 from ipu_optim import _compat
 from ipu_optim._compat import unwrap
-from ipu_optim.errors import ConfigWarning
+from ipu_optim.errors import ConfigError
 from ipu_optim.step import patterns
 from ipu_optim.targets import strategy_device
 
@@ -19,7 +18,12 @@ MASTER_SUFFIX = "/master"
 
 
 def name_of(variable: tf.Variable) -> str:
-    """Return a variable's name without `:0`. A float32 copy goes by the name of its weight."""
+    """Return the name that a user knows a variable by: its path in Keras 3, and otherwise TensorFlow's name."""
+    return _compat.keras_path(variable) or tensorflow_name_of(variable)
+
+
+def tensorflow_name_of(variable: tf.Variable) -> str:
+    """Return a variable's name without `:0`, as a `Saver` stores it. A float32 copy goes by that of its weight."""
     return re.sub(rf"({MASTER_SUFFIX}(_\d+)?)?(:\d+)?$", "", variable.name, count=1)
 
 
@@ -36,15 +40,15 @@ def trainable() -> list[tf.Variable]:
 
 
 def unfrozen(candidates: Sequence[tf.Variable]) -> list[tf.Variable]:
-    """Leave out what Keras would not train, and warn where that cannot be known."""
+    """Leave out what Keras would not train, and refuse where that cannot be known."""
     kept = _compat.unfrozen(candidates)
     unknown = ", ".join(map(name_of, _compat.of_unknown_owner(kept)[:5]))
     if unknown:
-        message = (
+        raise ConfigError(
             f"gc.freeze() was called before ipu_optim was in use, so it cannot tell whether variables such as "
-            f"{unknown} belong to frozen Keras layers. They will train. List those that should in var_list."
+            f"{unknown} belong to frozen Keras layers. Give var_list the variables that should train, or import "
+            "Keras and then ipu_optim before gc.freeze()."
         )
-        warnings.warn(message, ConfigWarning, stacklevel=2)
     return kept
 
 
@@ -54,6 +58,7 @@ def select(var_list: Any, candidates: Callable[[], Sequence[tf.Variable]]) -> li
     if chosen is None:
         return list(candidates())
     found: dict[int, tf.Variable] = {}
+    _compat.note_owners(tf.nest.flatten(chosen))
     for item in tf.nest.flatten(chosen):
         if not isinstance(item, str):
             # Of a mirrored variable, each replica differentiates its own copy.
@@ -126,4 +131,7 @@ def create(name: str, value: Any = 0, dtype: tf.DType = tf.float32, like: Any = 
     with creating_state(), tf.init_scope(), tf.compat.v1.get_default_graph().name_scope(None):
         place = contextlib.nullcontext() if like is None else tf.device(like.device)
         with place:
-            return tf.Variable(initial, name=name, dtype=dtype)
+            variable = tf.Variable(initial, name=name, dtype=dtype)
+    if like is not None and name.endswith(MASTER_SUFFIX):
+        _compat.share_keras_path(like, variable)
+    return variable
