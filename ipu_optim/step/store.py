@@ -42,14 +42,14 @@ class Store:
     def slot(self, weight: tf.Variable, name: str, initial: float = 0, dtype: tf.DType = tf.float32) -> tf.Variable:
         """Return a slot of the weight's shape, which is created if need be."""
         if name not in self.slots_of(weight):
-            slot = variables.create(f"{variables.name_of(weight)}/{name}", initial, dtype, like=weight)
+            slot = variables.create(f"{variables.tensorflow_name_of(weight)}/{name}", initial, dtype, like=weight)
             self.adopt_slot(weight, name, slot)
         return self.slots_of(weight)[name]
 
     def own_scalar(self, weight: tf.Variable, name: str, initial: Any, dtype: tf.DType) -> tf.Variable:
         """Return a weight's own version of the scalar of this name, which is created if need be."""
         if name + PER_WEIGHT not in self.slots_of(weight):
-            own = variables.create(f"{variables.name_of(weight)}/{name}{PER_WEIGHT}", initial, dtype)
+            own = variables.create(f"{variables.tensorflow_name_of(weight)}/{name}{PER_WEIGHT}", initial, dtype)
             self.adopt_slot(weight, name + PER_WEIGHT, own)
             graph = _compat.graph_of(own)
             if graph and name in self._scalars_by_graph.get(graph, {}):  # Format 1 has only the shared ones.
