@@ -19,14 +19,13 @@ from ipu_optim.cli._errors import user_errors
     help="Write a .safetensors or .npz file, and print nothing.",
 )
 @click.option("--best", is_flag=True, help="Take the weights that had the best validation score.")
-@click.option("--raw", is_flag=True, help="Take the trained weights, and never their average.")
+@click.option("--raw", is_flag=True, help="Take the trained weights, where the run keeps an average of them.")
 @click.option("--all", "everything", is_flag=True, help="Take everything as it is stored, with the optimizer's state.")
 def export(run_dir: Path, output: Path | None, best: bool, raw: bool, everything: bool) -> None:
     """Write the newest weights of a run to a file, or print them with every digit that it takes to read them back."""
     if output and output.suffix.lower() not in (".safetensors", ".npz"):
         problem = f"{output.name!r} must end in .safetensors or .npz. For text, redirect what is printed without it."
         raise click.BadParameter(problem, param_hint="--output")
-    from ipu_optim.step.moving_average import OFFSET
     from ipu_optim.training.storage import exporting
     from ipu_optim.training.storage.checkpoints import Checkpoints
     from ipu_optim.training.storage.state import scored_slot, weights_in
@@ -37,9 +36,8 @@ def export(run_dir: Path, output: Path | None, best: bool, raw: bool, everything
     if checkpoint is None:
         missing = "checkpoint with a validation score" if best and checkpoints.paths() else "checkpoint"
         raise click.ClickException(f"{run_dir} has no {missing}. Give the --run-dir of a run that has saved one.")
-    slot = scored_slot(checkpoint)
-    averaged = not raw and (best or slot == OFFSET)  # A schedule-free optimizer's weights are only where it trains.
-    tensors = checkpoint.tensors if everything else weights_in(checkpoint, slot if averaged else None)
+    slot = None if raw else scored_slot(checkpoint.record, checkpoint.tensors)
+    tensors = checkpoint.tensors if everything else weights_in(checkpoint, slot)
     if output:
         with user_errors():
             exporting.write(output, tensors, checkpoint.record.step)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 import random
 import sys
 import warnings
-from typing import Any, Collection, Mapping
+from typing import Any, Collection, ContextManager, Mapping
 
 import numpy as np
 import tensorflow as tf
@@ -74,7 +75,7 @@ class Assembly:
             self.newbob = self._newbob(given.get("learning_rate"))
         self._build_optimizer(given, translation)
         own_seed = (options.seed + step * workers.count + workers.index) % 2**31
-        tf.random.set_seed(own_seed)  # Stages that ignore their `seed` should at least not repeat each other.
+        tf.random.set_seed(own_seed)  # Ops that cannot follow a stage's seed should differ between workers.
         program.configure(ipu_config, own_seed, skips=self.skips)
         self._position = position
 
@@ -84,6 +85,10 @@ class Assembly:
         self.training = self._program(True, self.data.training(self._position))
         self.validation = self._program(False, self.data.validation()) if self.plan.validation else None
         self.state = State(self.model.variables, self.function, self.newbob)
+
+    def scored_weights(self) -> ContextManager[None]:
+        """Give the model, inside the block, the weights to score and to hand out: their average, if one is kept."""
+        return self.function.averaged_weights() if self.averages else contextlib.nullcontext()
 
     def close(self) -> None:
         for each in filter(None, (self.training, self.validation)):

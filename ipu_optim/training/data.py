@@ -6,7 +6,7 @@ epoch alone, and the position in the data is one number: how many examples the r
 
 from __future__ import annotations
 
-from typing import Any, Mapping, NamedTuple
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -68,21 +68,23 @@ class Data:
         batches = self._validation.repeat().take(count).enumerate()
         return self._finish(batches.shard(self._share.workers, self._share.worker)).repeat()
 
-    def validation_mask(self) -> np.ndarray:
-        """Say which of this worker's validation micro-batches are not mere filling."""
+    def validation_shares(self) -> np.ndarray:
+        """Say how much each of this worker's validation micro-batches counts: 1 if it is whole, and 0 as filling."""
         worker, workers, replicas = self._share
-        return worker + workers * np.arange(self.validation_rounds * replicas) < self.validation_batches
+        filling = self.validation_rounds * workers * replicas - self.validation_batches
+        return np.pad(self._validation_shares, (0, filling))[worker::workers]
 
     def _set_up_validation(self, dataset: tf.data.Dataset, steps: int | None) -> None:
-        dataset = dataset.take(steps * self._batch_size) if steps else dataset
-        size = _size("Task.validation", dataset)
-        if size < self._batch_size:
-            raise ConfigError(
-                f"Task.validation has {size} examples, fewer than a micro-batch of {self._batch_size}. "
-                "Give more, or lower batch_size."
-            )
-        self.validation_batches = size // self._batch_size
-        self._validation = dataset.batch(self._batch_size, drop_remainder=True)
+        if steps:
+            dataset = dataset.take(steps * self._batch_size)
+            dataset = dataset if _repeats_itself(dataset) else _pinned(dataset)
+        whole, rest = divmod(_size("Task.validation", dataset), self._batch_size)
+        parts = _divided(rest, self._batch_size)
+        self._validation_shares = np.array([1.0] * whole + [len(part) / self._batch_size for part in parts])
+        self.validation_batches = len(self._validation_shares)
+        self._validation = dataset.batch(self._batch_size, drop_remainder=not rest)
+        if rest:
+            self._validation = _filled(self._validation, self._batch_size, whole, parts)
         self.validation_spec = self._validation.element_spec
 
     def _finish(self, batches: tf.data.Dataset) -> tf.data.Dataset:
@@ -105,6 +107,44 @@ def _shuffled(dataset: tf.data.Dataset, buffer: int, seed: int, epoch: tf.Tensor
         output_shapes=[spec.shape for spec in specs],
     )
     return tf.data.experimental.from_variant(variant, dataset.element_spec)
+
+
+def _divided(count: int, batch_size: int) -> list[range]:
+    """Cut `count` examples into runs whose lengths divide a micro-batch."""
+    parts: list[range] = []
+    start = 0
+    while start < count:
+        length = next(n for n in range(count - start, 0, -1) if batch_size % n == 0)
+        parts.append(range(start, start + length))
+        start += length
+    return parts
+
+
+def _filled(batches: tf.data.Dataset, batch_size: int, whole: int, parts: Sequence[range]) -> tf.data.Dataset:
+    """Replace the short batch that follows the `whole` ones with a full batch for each of its `parts`.
+
+    An IPU compiles one shape, and a stage may return only the mean, from which no padding could be taken out again.
+    But a batch that holds each example of a part equally often has the mean of that part.
+    """
+    repeated = np.array([np.resize(part, batch_size) for part in parts], np.int32)
+
+    def fill(number: tf.Tensor, batch: Any) -> tf.data.Dataset:
+        rows = tf.cond(number < whole, lambda: tf.range(batch_size)[None], lambda: tf.constant(repeated))
+        rows = tf.ensure_shape(rows, [None, batch_size])
+        return tf.data.Dataset.from_tensor_slices(tf.nest.map_structure(lambda x: tf.gather(x, rows), batch))
+
+    return batches.enumerate().flat_map(fill)
+
+
+def _pinned(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Keep the examples of one pass in memory, so that every validation sees the same ones."""
+    cached = dataset.cache()
+    _count(cached)
+    return cached
+
+
+def _count(dataset: tf.data.Dataset) -> int:
+    return int(_compat.without_tuning_thread(dataset).reduce(np.int64(0), lambda count, _: count + 1))
 
 
 def _is_dataset(source: Any) -> bool:
@@ -143,7 +183,7 @@ def _size(key: str, dataset: tf.data.Dataset, stated: int | None = None) -> int:
     if size == tf.data.INFINITE_CARDINALITY:
         raise ConfigError(f"{key} never ends. Give one epoch, without repeat(): the trainer repeats it.")
     if size == tf.data.UNKNOWN_CARDINALITY:
-        size = stated or int(_compat.without_tuning_thread(dataset).reduce(np.int64(0), lambda count, _: count + 1))
+        size = stated or _count(dataset)
     if size == 0:
         raise ConfigError(f"{key} has no examples. Check its files and filters.")
     if stated not in (None, size):

@@ -3,30 +3,28 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import signal
 import time
-import warnings
 from pathlib import Path
-from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple, NoReturn
+from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from ipu_optim import _compat
 from ipu_optim.config.translation import Translation
 from ipu_optim.errors import ConfigError
 from ipu_optim.replicas.workers import Workers, connect
-from ipu_optim.training import debugging, notices, reporting
+from ipu_optim.training import notices, reporting, validation
 from ipu_optim.training import settings as configs
 from ipu_optim.training.assembly import Assembly
-from ipu_optim.training.cluster.agreement import as_the_chief_has, gathered, together
+from ipu_optim.training.cluster.agreement import gathered, together
 from ipu_optim.training.epochs import Clock
 from ipu_optim.training.errors import Interrupted, TrainingError, reason
+from ipu_optim.training.guard import Guard
 from ipu_optim.training.scores import Means
 from ipu_optim.training.signals import StopRequest
-from ipu_optim.training.storage.checkpoints import Checkpoint, Checkpoints, Record
+from ipu_optim.training.storage.checkpoints import Checkpoint, Checkpoints, Record, step_of
 from ipu_optim.training.storage.files import locked
 from ipu_optim.training.storage.state import late_in
 from ipu_optim.training.storage.warm_start import late_weights, warm_start
@@ -39,6 +37,7 @@ class Result(NamedTuple):
 
     step: int
     weights: Mapping[str, np.ndarray]
+    """The model that `scores` are of. If the optimizer keeps an average of the weights, that is it."""
     scores: Mapping[str, float]
     """Those of the validation at the last step."""
     best_step: int | None
@@ -72,7 +71,8 @@ def train(
 
     Raises:
         ConfigError: For a bad option.
-        TrainingError: If the folder is in use, a checkpoint does not fit, or the loss is not finite.
+        TrainingError: If the folder is in use, a checkpoint does not fit, the loss or a variable is not finite,
+            or training has stalled.
         Interrupted: After Ctrl-C or SIGTERM, once the run is saved. It is a `KeyboardInterrupt`.
 
     Example:
@@ -117,11 +117,11 @@ class _Run:
                 stack.enter_context(locked(self._folder))
                 saved = self._checkpoints.resume()
         self._step, self._position = map(int, gathered(workers, saved.record[:2] if saved else (0, 0))[0])
-        self._saved_step = self._step
         clock = Clock(*map(int, gathered(workers, Clock.of(saved.record) if saved else Clock(0, 0, 0, 0))[0]))
         with together(workers):
             start = self._step, self._position, clock if self._step else None
             parts = self._parts = Assembly(config, translation, workers, *start)
+            self._guard = Guard(parts, workers, self._step)
             late = self._late_weights(saved)
         names = list(parts.model.variables)
         flags = gathered(workers, [name in late for name in names])[0]
@@ -131,21 +131,33 @@ class _Run:
             if self._hook and not parts.validation:
                 raise ConfigError("Tuning and on_validation need scores, but the task has no validation data.")
             notices.introduce(self._display, parts, workers.count)
+            notices.check_random_ops(parts, self._step)
             if saved:
                 fresh = parts.state.restore(saved)
-                self._scores = saved.record.scores
                 notices.resuming(self._display, parts, saved, self._config, fresh)
             elif workers.is_chief and parts.options.initial_checkpoint:
                 function = parts.function if parts.options.keep_moments else None
                 warm_start(parts.options.initial_checkpoint, parts.model.variables, function)
             if workers.is_chief:
                 self._logs = stack.enter_context(contextlib.closing(reporting.Logs(self._folder, self._step)))
-                self._write_history()
         shape = parts.plan.total, parts.loop, parts.examples_per_step, parts.data.num_examples, parts.options.seed
         intervals = parts.options.summary_interval, parts.options.checkpoint_interval, parts.plan.validation or 0
         if np.ptp(gathered(workers, [*shape, *intervals, parts.data.validation_batches]), axis=0).any():
             raise TrainingError("The workers differ in their trainer options or their data. Give all the same.")
         workers.broadcast(parts.state.numbers())
+        if self._step and parts.validation:
+            self._take_over_scores(saved)
+        with together(workers):
+            self._write_history()
+
+    def _take_over_scores(self, saved: Checkpoint | None) -> None:
+        parts, workers = self._parts, self._workers
+        if validation.rescore(parts, workers, self._checkpoints, saved):
+            self._display.say("The checkpoints had no scores of this validation, and have been scored again.")
+        if self._step >= parts.plan.total:  # No validation follows.
+            own = self._checkpoints.scores()[saved.path.name] if saved else dict.fromkeys(parts.task.scores, 0.0)
+            shared = workers.mean(np.array([own[name] for name in parts.task.scores])) * workers.count
+            self._scores = dict(zip(parts.task.scores, shared.tolist()))
 
     def _late_weights(self, saved: Checkpoint | None) -> set[str]:
         """Name the weights that are younger than the optimizer's state which the chief is about to load."""
@@ -159,6 +171,8 @@ class _Run:
     def finish(self, request: StopRequest) -> Result:
         parts, total = self._parts, self._parts.plan.total
         summary, stop = Means(parts.task.scores), False
+        if self._step >= total:
+            self._guard.check_has_trained(self._step)
         with self._display.running(self._step, total):
             while self._step < total and not stop:
                 number = self._run_loop(summary, request)
@@ -170,49 +184,29 @@ class _Run:
                 scheduled = parts.plan.validates_at(step)
                 if parts.validation and (scheduled or step == total):
                     best, stop = self._validate(scheduled)
+                if stop or step == total:
+                    self._guard.check_has_trained(step)
                 if ending or best or stop or step % parts.options.checkpoint_interval == 0:
                     self._save()
                 if number:
-                    saved = f"saved step {step}." if self._saved_step == step else self._kept()
-                    raise Interrupted(f"{signal.Signals(number).name}: {saved} Run the same command to go on.", number)
+                    name = signal.Signals(number).name
+                    raise Interrupted(f"{name}: saved step {step}. Run the same command to go on.", number)
         return self._result()
 
     def _run_loop(self, summary: Means, request: StopRequest) -> int:
         """Run the device's loop once. Returns the signal that any worker has received, or 0."""
         parts = self._parts
-        before = _compat.read_values(parts.state.numbers()) if parts.options.debug_nonfinite else None
-        spoilt = parts.state.nonfinite_statistics() if before else []
         started = time.perf_counter()
-        outputs = parts.training.run()
+        outputs = self._guard.run_loop(self._step, self._position)
         latest = Means(parts.task.scores)
         for means in summary, latest:
             means.add(outputs, time.perf_counter() - started)
-
-        counted = outputs.get("weight", 1) != 0  # The mean loss of no examples may well be NaN.
-        bad = np.flatnonzero(~np.isfinite(outputs["loss"]) & counted & (not parts.options.allow_nonfinite_loss))
-        bad_step = self._step + 1 + bad[0] // parts.micro_batches if bad.size else 0
-        bad_steps, numbers = gathered(self._workers, [bad_step, request.signal]).T
-        if bad_steps.any():
-            self._fail(f"The loss is not finite at step {bad_steps[bad_steps > 0].min()}", before)
-        if before:
-            self._check_step(before, spoilt)
-
         self._step += parts.loop
         self._position += parts.loop * parts.examples_per_step
         self._scores = {}
         if self._display.is_live:
             self._display.advance(self._step, self._training_values(latest))
-        return int(numbers.max())
-
-    def _check_step(self, before: list[np.ndarray], spoilt: list[str]) -> None:
-        """Stop at the step that makes any state non-finite. The `spoilt` statistics were so before it."""
-        state = self._parts.state
-        ruined = state.first_nonfinite()
-        if ruined:
-            self._fail(f"Step {self._step + 1} has made {ruined} non-finite", before)
-        with together(self._workers):  # Statistics differ between workers.
-            for name in (name for name in state.nonfinite_statistics() if name not in spoilt):
-                raise TrainingError(f"Step {self._step + 1} has made {name} non-finite. {self._kept()} Check its data.")
+        return int(gathered(self._workers, [request.signal]).max())
 
     def _training_values(self, means: Means, workers: Workers | None = None) -> dict[str, float]:
         parts = self._parts
@@ -226,17 +220,12 @@ class _Run:
     def _validate(self, scheduled: bool) -> tuple[bool, bool]:
         """Return whether the score is the best so far, and whether the hook has asked to stop."""
         parts, options = self._parts, self._parts.options
-        assert parts.validation
-        averaged = parts.function.averaged_weights() if parts.averages else contextlib.nullcontext()
-        with as_the_chief_has(self._workers, parts.state.statistics), averaged:  # The model that would be saved.
-            outputs = parts.validation.run()
-        means = Means(parts.task.scores)
-        means.add({name: values[parts.data.validation_mask()] for name, values in outputs.items()})
-        scores = self._scores = means.result(self._workers)
+        with parts.scored_weights():
+            scores = self._scores = validation.validate(parts, self._workers)
         self._report("validation", scores)
-        for name in "loss", options.score:
-            if not math.isfinite(scores[name]):
-                self._fail(f"The validation {name} is not finite at step {self._step}")
+        bad = validation.first_nonfinite(parts, scores)
+        if bad:
+            self._guard.fail(f"The validation {bad} is not finite at step {self._step}")
         score, sign = scores[options.score], -1 if options.maximize else 1
         # A score that only the run's end brought about would set a longer run apart from an unbroken one.
         if parts.newbob and scheduled:
@@ -251,38 +240,16 @@ class _Run:
 
     def _save(self) -> None:
         parts, options = self._parts, self._parts.options
-        ruined = parts.state.first_nonfinite()  # The last update can do this while every loss is still finite.
-        if ruined:
-            self._fail(f"{ruined} is not finite after step {self._step}")
-        spoilt = parts.state.nonfinite_statistics() if self._workers.is_chief else []
-        if spoilt:  # While the loss stays finite, training can go on.
-            problem = f"Step {self._step} is not saved, since {spoilt[0]} is not finite. {self._kept()}"
-            fix = "Stop the run, and look for outliers in the data: trainer.debug_nonfinite names the step."
-            warnings.warn(f"{problem} {fix}", RuntimeWarning, stacklevel=2)
-        if gathered(self._workers, [len(spoilt)]).any():
-            return
+        self._guard.check_can_save(self._step)
         progress = self._step, self._position, parts.data.num_examples
         record = Record(*progress, parts.state.optimizer, self._config, self._scores, options.score, options.maximize)
-        record = record._replace(clock=parts.clock._asdict(), averaged=parts.averages)
+        record = record._replace(
+            clock=parts.clock._asdict(), averaged=parts.averages, weights=list(parts.model.variables)
+        )
         with together(self._workers):
             if self._workers.is_chief:
                 self._checkpoints.save(record, parts.state.to_save(), options.max_to_keep)
-        self._saved_step = self._step
-
-    def _fail(self, problem: str, before: list[np.ndarray] | None = None) -> NoReturn:
-        """Stop without saving. `before` has the state before the failed step, to look for the cause with."""
-        parts = self._parts
-        hint = "" if parts.options.debug_nonfinite else " trainer.debug_nonfinite names the first bad tensor."
-        if before:
-            _compat.load_values(parts.state.numbers(), before)
-            found = debugging.first_bad_tensor(parts, self._position)
-            elsewhere = "in another worker or in the update" if self._workers.count > 1 else "in the update"
-            hint = f" The first bad tensor is {found or elsewhere}."
-        fix = "Check the data, or lower the learning rate or the loss scale."
-        raise TrainingError(f"{problem}. {self._kept()} {fix}{hint}")
-
-    def _kept(self) -> str:
-        return f"The checkpoint of step {self._saved_step} is untouched." if self._saved_step else "Nothing was saved."
+        self._guard.saved_step = self._step
 
     def _report(self, kind: str, values: Mapping[str, float]) -> None:
         self._display.summary(kind, self._step, values)
@@ -295,14 +262,15 @@ class _Run:
             reporting.write_history(self._folder, self._parts.newbob.history())
 
     def _best(self) -> tuple[int | None, float | None]:
-        options = self._parts.options
-        ranked = self._checkpoints.ranked(options.score, options.maximize) if self._workers.is_chief else []
-        return (ranked[0][1].step, ranked[0][1].scores[options.score]) if ranked else (None, None)
+        options, ranks = self._parts.options, self._workers.is_chief and self._parts.validation
+        ranked = self._checkpoints.ranked(options.score, options.maximize) if ranks else []
+        return (step_of(ranked[0][0]), ranked[0][1]) if ranked else (None, None)
 
     def _result(self) -> Result:
         best_step, best_score = self._best()
         if best_step is not None:
             self._display.say(f"The best {self._parts.options.score} is {best_score:.5g}, at step {best_step}.")
         self._workers.broadcast(self._parts.state.statistics)
-        weights = {name: variable.numpy() for name, variable in self._parts.model.variables.items()}
+        with self._parts.scored_weights():
+            weights = {name: variable.numpy() for name, variable in self._parts.model.variables.items()}
         return Result(self._step, weights, self._scores, best_step, best_score)

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import inspect
 import itertools
-import re
-import warnings
 from typing import Any, Callable, Mapping, Sequence
 
 import tensorflow as tf
 
 from ipu_optim import _compat, schema
-from ipu_optim.errors import ConfigError, ConfigWarning
-from ipu_optim.step import variables
+from ipu_optim._compat import random_ops
+from ipu_optim.backend import api
+from ipu_optim.errors import ConfigError
 from ipu_optim.training.data import Data
+from ipu_optim.training.storage.names import named
 from ipu_optim.training.task import Task
 
 Stage = Callable[..., Any]
 
-_STATEFUL_RANDOM = re.compile(r"Random.*|TruncatedNormal|Multinomial|IpuDropout(NoRef)?")
 _SEED_STRIDE = 0x1E3779B9
 """Sets the stages' seeds apart from each other, and from those of a run whose own seed is near."""
 
@@ -28,18 +27,19 @@ class Model:
 
     def __init__(self, task: Task, data: Data) -> None:
         self._task, self._data = task, data
-        graphs = [self._trace(training=True), *([self._trace(training=False)] if data.validation_batches else [])]
+        modes = [True, False] if data.validation_batches else [True]
+        self._drawing: dict[bool, set[int]] = {training: set() for training in modes}
+        """For training and for validation, the stages that have random ops with no seed tensor."""
+        graphs = [self._trace(training, builds=training) for training in modes]
+        # Only now do those ops follow the seed: one in a variable's initial value could not have.
+        graphs = [self._trace(mode) if self._drawing[mode] else graph for mode, graph in zip(modes, graphs)]
         used = {id(v): v for graph in graphs for v, _ in _compat.variables_read_by(graph)}
-        self.variables = named(list(used.values()))
-        self.trainable = variables.unfrozen(list(used.values()))
+        self.variables = named(used.values())
+        self.trainable = _compat.unfrozen(list(used.values()))
         if not self.trainable:
             raise ConfigError("The task's stages use no trainable variable, so there is nothing to train.")
-        if any(_STATEFUL_RANDOM.fullmatch(op.type) for op in graphs[0].get_operations()):
-            message = (
-                "A stage draws random numbers from a state that no checkpoint holds, so a resumed run will differ "
-                "from an unbroken one. Give the stage a parameter `seed`, and pass it to ipu.rand_ops.dropout."
-            )
-            warnings.warn(message, ConfigWarning, stacklevel=2)
+        self.unseeded_ops = random_ops.stateful_random_ops(graphs[0])
+        """The types of the random ops in training that could not be made to follow the seed."""
 
     @property
     def parameter_count(self) -> int:
@@ -48,7 +48,8 @@ class Model:
     def stages(self, training: bool) -> list[Stage]:
         """Return stages that take an element of the data's streams, and pass its seed along where needed."""
         stages = self._task.stages
-        seeded = [number for number, stage in enumerate(stages) if _takes(stage, "seed")]
+        drawing = frozenset(self._drawing[training])
+        seeded = drawing | {number for number, stage in enumerate(stages) if _takes(stage, "seed")}
         last_seeded = max(seeded, default=-1)
         spec = self._data.element_spec if training else self._data.validation_spec
 
@@ -59,11 +60,15 @@ class Model:
                 seed = args.pop(0) if number <= max(last_seeded, 0) else None
                 if number == 0:
                     args, kwargs = _spread(tf.nest.pack_sequence_as(spec, args))
-                if number in seeded:
-                    kwargs["seed"] = tf.bitwise.bitwise_xor(seed, [number * _SEED_STRIDE % 2**31, 0])
+                own = tf.bitwise.bitwise_xor(seed, [number * _SEED_STRIDE % 2**31, 0]) if number in seeded else None
+                if _takes(stage, "seed"):
+                    kwargs["seed"] = own
                 if _takes(stage, "training"):
                     kwargs["training"] = training
-                results = _call(number, stage, args, kwargs)
+                with random_ops.following_seed(own if number in drawing else None, api()) as draws:
+                    results = _call(number, stage, args, kwargs)
+                if draws.count:
+                    self._drawing[training].add(number)
                 if number == len(stages) - 1:
                     return self._outputs(results)
                 return [seed, *results] if number < last_seeded else results
@@ -86,7 +91,7 @@ class Model:
                 schema.refuse("Task.outputs", names, f"the {name} has shape {value.shape}. Return one number for it.")
         return outputs
 
-    def _trace(self, training: bool) -> tf.Graph:
+    def _trace(self, training: bool, builds: bool = False) -> tf.Graph:
         stages, traces = self.stages(training), itertools.count()
 
         def refuse_new(_: Any, **kwargs: Any) -> None:
@@ -96,7 +101,7 @@ class Model:
             )
 
         def forward(*values: Any) -> Any:
-            again = next(traces) > 0 or not training
+            again = next(traces) > 0 or not builds
             with tf.variable_creator_scope(refuse_new if again else lambda create, **kwargs: create(**kwargs)):
                 for stage in stages:
                     values = tuple(stage(*values))
@@ -105,19 +110,6 @@ class Model:
         spec = self._data.element_spec if training else self._data.validation_spec
         specs = [tf.TensorSpec([2], tf.int32), *tf.nest.flatten(spec)]
         return tf.function(forward, autograph=False).get_concrete_function(*specs).graph
-
-
-def named(found: Sequence[tf.Variable]) -> dict[str, tf.Variable]:
-    """Key variables by name. Those that share one are numbered in their order."""
-    result: dict[str, tf.Variable] = {}
-    for variable in found:
-        name = key = variables.name_of(variable)
-        number = 0
-        while key in result:
-            number += 1
-            key = f"{name}_{number}"
-        result[key] = variable
-    return result
 
 
 def _takes(stage: Stage, name: str) -> bool:

@@ -118,6 +118,13 @@ class Newbob(tf.Module):
         _compat.load_values([self.learning_rate, self.state], [rate, json.dumps(state)], session)
         return rate
 
+    def rebase(self, old: float, new: float, session: tf.compat.v1.Session | None = None) -> None:
+        """Convert the scores so far to another validation, which gives `new` for a model that had `old`."""
+        state = self._read(session)
+        by_ratio = self._rule.mode != "absolute" and old * new > 0
+        state["scores"] = [score * new / old if by_ratio else score + new - old for score in state["scores"]]
+        _compat.load_values([self.state], [json.dumps(state)], session)
+
     def history(self, session: tf.compat.v1.Session | None = None) -> list[dict[str, Any]]:
         """Return each epoch's number, `learning_rate` and `score`. The one under way has no score yet."""
         state = self._read(session)

@@ -11,6 +11,7 @@ from ipu_optim.step.grouping import group_of
 from ipu_optim.step.state import state_of
 from ipu_optim.training import settings
 from ipu_optim.training.assembly import Assembly
+from ipu_optim.training.errors import TrainingError
 from ipu_optim.training.reporting import Display
 from ipu_optim.training.storage.checkpoints import Checkpoint
 
@@ -28,6 +29,20 @@ def introduce(display: Display, parts: Assembly, workers: int) -> None:
             f"trainer.steps_per_loop is {parts.options.steps_per_loop}, but a loop has {parts.loop} steps, so "
             "that it divides the intervals and the first and last step. Make those multiples of it."
         )
+
+
+def check_random_ops(parts: Assembly, step: int) -> None:
+    """Refuse to go on from `step` if the result would not be that of an unbroken run, and warn of that at step 0."""
+    if not parts.model.unseeded_ops or step >= parts.plan.total:
+        return
+    cause = (
+        f"A stage draws random numbers from a state that no checkpoint holds ({', '.join(parts.model.unseeded_ops)}). "
+        "Give the stage a parameter `seed`, and pass that to a stateless op, such as tf.random.stateless_uniform."
+    )
+    if step:
+        other_fix = "Or use a new run folder, where trainer.initial_checkpoint can take over the weights."
+        raise TrainingError(f"Resuming from step {step} would not give the unbroken run. {cause} {other_fix}")
+    _warn(f"This run cannot be resumed if it is stopped. {cause}")
 
 
 def _list_groups(display: Display, parts: Assembly) -> None:

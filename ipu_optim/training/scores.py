@@ -18,8 +18,9 @@ class Means:
         self._sums = np.zeros(len(self._names) + 1)
         self.runs, self.seconds = 0, 0.0
 
-    def add(self, outputs: Mapping[str, np.ndarray], seconds: float = 0.0) -> None:
-        weights = outputs.get("weight", np.ones_like(outputs["loss"]))
+    def add(self, outputs: Mapping[str, np.ndarray], seconds: float = 0.0, shares: np.ndarray | float = 1.0) -> None:
+        """`shares` says how much of a whole micro-batch each one stands for."""
+        weights = outputs.get("weight", np.ones_like(outputs["loss"])) * shares
         counted = weights != 0
         with np.errstate(invalid="ignore"):
             self._sums += [*(outputs[name][counted] @ weights[counted] for name in self._names), weights.sum()]

@@ -37,9 +37,10 @@ class Task:
         stages: The first takes a micro-batch, each later one the results of the one before, and the last
             returns `outputs`. A stage with a parameter `training` is told whether it trains. One with a
             parameter `seed` gets two int32 that are new for each micro-batch, and the same after a resume.
+            Random ops that are given no seed, such as `tf.nn.dropout`, follow those too.
         train: One epoch of single examples: a `tf.data.Dataset`, or a tuple or dict of arrays.
         batch_size: Examples per micro-batch.
-        validation: Examples to validate on, in the same form.
+        validation: Examples to validate on, in the same form. Each counts once, whatever their number.
         outputs: Names for what the last stage returns. `loss`, `weight`, `learning_rate` and `global_step`
             go to the optimizer. Any other is averaged and reported.
         num_examples: The size of `train`. If a dataset does not know it, this saves a pass to count it.

@@ -68,7 +68,8 @@ def test_kills_at_random_moments_change_nothing(tmp_path):
 def test_the_kept_checkpoint_resumes(tmp_path):
     shutil.copytree(KEPT, tmp_path / "checkpoints")
     result = train(KEPT_CONFIG, run_dir=tmp_path, steps=8, quiet=True)
-    tasks.assert_close(result.weights, tasks.numpy_adam([0.01] * 4 + [0.005] * 2 + [0.0025] * 2)[0])
+    trained = {name: stored(tmp_path)[f"weights/{name}"] for name in result.weights}
+    tasks.assert_close(trained, tasks.numpy_adam([0.01] * 4 + [0.005] * 2 + [0.0025] * 2)[0])
     assert [entry["step"] for entry in log(tmp_path, "validation")] == [6, 8]
     state = stored(tmp_path)
     assert (state["optimizer/applied_steps"], state["optimizer/loss_scale"]) == (8, 1024)
@@ -143,7 +144,7 @@ def test_any_damage_is_noticed(tmp_path):
         flipped = [whole[:i] + bytes([whole[i] ^ 0x10]) + whole[i + 1 :] for i in places]
         for damaged in [None, *(whole[:i] for i in places), *flipped]:
             path.unlink() if damaged is None else path.write_bytes(damaged)
-            found = Checkpoints(folder).newest()
+            found = Checkpoints(folder).newest(or_older=True)
             assert found.record.step == 1 or (damaged in flipped and path.suffix == ".index")  # That has padding.
             assert (found.tensors["weights/w"] == np.arange(300) + found.record.step).all()
         path.write_bytes(whole)

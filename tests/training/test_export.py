@@ -10,6 +10,7 @@ import tensorflow as tf
 from click.testing import CliRunner
 
 from ipu_optim.cli import main
+from ipu_optim.training import warm_start
 from tests.training.test_checkpoints import assert_same_bits, save
 from tests.training.test_saved_model import run, scalar_task
 
@@ -66,6 +67,19 @@ def test_a_failure_leaves_the_earlier_file(tmp_path):
     assert {each.name for each in tmp_path.iterdir()} == {"checkpoints", path.name}
 
 
+@pytest.mark.parametrize(("damaged", "flags"), [(3, []), (1, ["--best"])])
+@pytest.mark.parametrize("file", ["state.index", "state.data-00000-of-00001"])
+def test_no_other_checkpoint_is_taken_for_a_damaged_one(tmp_path, damaged, flags, file):
+    for step in 1, 2, 3:
+        save(tmp_path, step, score=step)
+    folder = tmp_path / f"checkpoints/step-{damaged:08d}"
+    (folder / file).write_bytes(b"")
+    result = export(tmp_path, *flags)
+    assert (result.exit_code, f"{folder} is damaged" in result.output) == (1, True)
+    folder.rename(tmp_path / "aside")
+    assert export(tmp_path, *flags).output.startswith("# step 2\n")
+
+
 def test_a_schedule_free_run_validates_and_exports_its_average(tmp_path):
     def exported(*flags):
         export(tmp_path, "-o", tmp_path / "model.npz", *flags)
@@ -75,4 +89,7 @@ def test_a_schedule_free_run_validates_and_exports_its_average(tmp_path):
     for steps in 2, 3:  # z goes from 1 to 0, -1 and -2.
         result = run(tmp_path, steps, task, optimizer="schedule_free_adamw", learning_rate=1.0)
     assert [exported(), exported("--best"), result.best_score] == pytest.approx([-1] * 3, rel=1e-4)
+    weight = tf.Variable(0.0, name="w")
+    warm_start(tmp_path, [weight])
+    assert result.weights["w"] == weight.numpy() == exported()
     assert exported("--raw") == pytest.approx(-1.1, rel=1e-4)

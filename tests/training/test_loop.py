@@ -107,7 +107,7 @@ def test_a_weight_output_weights_the_update_and_the_reported_means(tmp_path):
 def test_validation_sees_the_moving_average(tmp_path):
     task = scalar_task(validation=np.float32([1, 1, 100]))
     result = run(tmp_path, 1, task, {"validation_steps": 2}, optimizer="sgd", learning_rate=0.5, moving_average=0.5)
-    assert (result.weights["w"], result.scores["loss"]) == (0.5, 0.75)
+    assert (result.weights["w"], result.scores["loss"]) == (0.75, 0.75)
 
 
 def test_keras_layers_keep_their_names_from_run_to_run(tmp_path):
@@ -163,12 +163,22 @@ def test_weights_that_the_last_update_ruined_are_not_saved(tmp_path):
         run(tmp_path, 1, task, {"debug_nonfinite": True})
 
 
-def test_what_cannot_be_honoured_is_told(tmp_path):
-    with pytest.warns(ConfigWarning) as caught:
-        run(tmp_path, 9, scalar_task(lambda h: tf.nn.dropout(h, 0.5)), {"steps_per_loop": 4})
-    told = " ".join(str(warning.message) for warning in caught)
-    assert "a resumed run will differ" in told
-    assert "a loop has 3 steps" in told
+def test_a_loop_that_had_to_be_shorter_is_told(tmp_path):
+    with pytest.warns(ConfigWarning, match="a loop has 3 steps"):
+        run(tmp_path, 9, scalar_task(), {"steps_per_loop": 4})
+
+
+@pytest.mark.filterwarnings("ignore:Training has stalled")
+def test_a_run_that_has_stalled_is_stopped(tmp_path):
+    task = scalar_task(lambda h: tf.sqrt(tf.abs(h)), np.float32([1, 0, 0, 0, 1, *[0] * 20]))  # No gradient at 0.
+    with pytest.raises(TrainingError, match=r"stalled: the 4 updates up to step 9 .*step 5 is untouched.*stall_after"):
+        run(tmp_path, 21, task, {"checkpoint_interval": 5}, loss_scale="auto", stall_after=4)
+
+
+def test_a_short_run_that_has_applied_nothing_fails_and_can_be_run_again(tmp_path):
+    with pytest.raises(TrainingError, match=r"every update up to step 3 was skipped\. Nothing was saved"):
+        run(tmp_path, 3, scalar_task(), optimizer="sgd", skip_norm=0.5)
+    assert run(tmp_path, 3, scalar_task(), optimizer="sgd", skip_norm=2).weights["w"] == pytest.approx(0.97)
 
 
 def test_what_the_device_or_the_dataset_refuses_is_one_line(tmp_path):
@@ -218,7 +228,7 @@ def empty():
         (config(lambda: scalar_task(data=tf.data.Dataset.from_tensors(1.0).repeat())()), "never ends"),
         (config(lambda: scalar_task(data=tf.data.Dataset.range(4).batch(3))()), "one shape"),
         (config(scalar_task(data=np.int64([2**40]))), "has int64.*Cast it"),
-        (config(scalar_task(batch_size=4, validation=np.ones(3, np.float32))), "fewer than a micro-batch"),
+        (config(scalar_task(validation=np.zeros(0, np.float32))), "Task.validation has no examples"),
         (config(scalar_task(), {"newbob": "relative"}), "no validation data"),
         (config(scalar_task(lambda h: (h, h))), "returns 2 values"),
         (config(scalar_task(outputs=("loss", "step"))), "a 'step' of their own"),

@@ -10,7 +10,7 @@ import tensorflow as tf
 from click.testing import CliRunner
 
 from ipu_optim.cli import main
-from ipu_optim.training import Task, TrainingError, train
+from ipu_optim.training import Task, TrainingError, train, warm_start
 from tests.shared import ROOT
 from tests.training import tasks
 from tests.training.tasks import X, Y, log, run, saved_steps, stored
@@ -40,10 +40,8 @@ def assert_all_finite(folder):
 def test_ruined_statistics_are_not_saved_and_the_last_good_checkpoint_stays(tmp_path):
     task = {"name": normalized, "outlier_at": 9, "validates": False}  # In step 3.
     trainer = {**EACH_STEP, "allow_nonfinite_loss": True}
-    with pytest.warns(
-        RuntimeWarning, match=r"Step \d is not saved.*norm/moving_\w+ is not finite.*step 2 is untouched"
-    ):
-        assert run(tmp_path, 6, task, trainer, skip_nonfinite=True).step == 6
+    with pytest.raises(TrainingError, match=r"Step 3 cannot be saved.*norm/moving_\w+ is not .*step 2 is untouched"):
+        run(tmp_path, 6, task, trainer, skip_nonfinite=True)
     assert saved_steps(tmp_path) == [1, 2]
     assert_all_finite(tmp_path)
     with pytest.raises(TrainingError, match="Step 3 has made weights/norm/moving_"):
@@ -65,7 +63,7 @@ def test_a_trial_that_could_save_nothing_has_failed(tmp_path):
 
 
 def test_the_norm_of_a_skipped_gradient_is_not_saved(tmp_path):
-    run(tmp_path, 1, scalar_task(lambda h: tf.sqrt(h - 1)), skip_nonfinite=True)
+    run(tmp_path, 2, scalar_task(tf.sqrt, np.float32([1, 0])), skip_nonfinite=True)
     assert stored(tmp_path)["optimizer/skipped_steps"] == 1
     assert_all_finite(tmp_path)
 
@@ -80,14 +78,17 @@ def test_a_mask_that_is_infinite_from_the_start_is_saved(tmp_path):
     assert saved_steps(tmp_path) == [1, 2]
 
 
-def test_export_best_gives_the_weights_that_were_scored(tmp_path):
+def test_the_weights_that_were_scored_are_handed_out(tmp_path):
     def exported(*flags):
         return float(CliRunner().invoke(main, ["export", str(tmp_path), *flags]).output.splitlines()[-1])
 
     task = scalar_task(validation=np.float32([1]))
     result = run(tmp_path, 2, task, optimizer="sgd", learning_rate=1.0, moving_average=0.5)  # From 1 to -1.
-    assert exported("--best") == result.best_score == -0.25
-    assert exported("--best", "--raw") == exported() == -1
+    assert exported("--best") == exported() == result.weights["w"] == result.best_score == -0.25
+    assert exported("--best", "--raw") == exported("--raw") == -1
+    weight = tf.Variable(0.0, name="w")
+    warm_start(tmp_path, [weight])
+    assert weight.numpy() == -0.25
 
 
 def test_export_best_of_a_released_run(tmp_path):

@@ -8,6 +8,7 @@ newbob/<name>             the rate, and the history behind it
 
 from __future__ import annotations
 
+import re
 from typing import Any, Collection, Iterable, Mapping, Sequence
 
 import numpy as np
@@ -17,9 +18,11 @@ from ipu_optim.factory import OptimizerFunction
 from ipu_optim.step import moving_average
 from ipu_optim.step.state import is_late_in, state_of
 from ipu_optim.step.store import PER_WEIGHT
+from ipu_optim.step.variables import tensorflow_name_of
 from ipu_optim.training.errors import TrainingError
 from ipu_optim.training.newbob import Newbob
-from ipu_optim.training.storage.checkpoints import Checkpoint
+from ipu_optim.training.storage.checkpoints import Checkpoint, Record
+from ipu_optim.training.storage.names import stored_names
 
 WEIGHTS, SLOTS, SCALARS = "weights/", "slots/", "optimizer/"
 _STREAK = f"{SCALARS}finite_streak"
@@ -27,12 +30,17 @@ _REPORTS = (f"{SCALARS}gradient_norm", f"{SCALARS}learning_rate")
 """The names that start so only tell of the last step. If that was skipped, they may well not be finite."""
 _OPTIONAL = (_STREAK, *_REPORTS, f"{SCALARS}consecutive_skipped_steps", "newbob/")
 """These come and go with options that may change between two parts of a run, such as clipping."""
+_KERAS_SEED = re.compile(r"(.*/)?seed_generator_state(_\d+)?")
+"""Earlier releases stored the counters of Keras 3's random layers, which now follow the stage's seed."""
 _LISTED = 12
 
 
 class State:
     def __init__(self, weights: Mapping[str, tf.Variable], function: OptimizerFunction, newbob: Newbob | None) -> None:
         self.optimizer = function.to_config()["optimizer"]
+        self._named = weights
+        self.weights = [weight for weight in weights.values() if weight.dtype != tf.string]
+        """All of the model's variables that hold numbers."""
         self.variables = {WEIGHTS + name: weight for name, weight in weights.items()}
         self._trained = [key for key, weight in self.variables.items() if weight.trainable and weight.dtype.is_floating]
         for name, weight in weights.items():
@@ -69,10 +77,9 @@ class State:
 
     def restore(self, checkpoint: Checkpoint) -> list[str]:
         """Load all of a checkpoint, or, if it does not fit, nothing. Returns the weights that begin to train now."""
-        stored, problems = self._regrouped(checkpoint.tensors), []
-        names = [key[len(WEIGHTS) :] for key in self.variables if key.startswith(WEIGHTS)]
-        ours, theirs = _state_by_weight(self.variables, names), _state_by_weight(stored, names)
-        fresh = [name for name in names if ours[name] and not theirs[name]]
+        stored, problems = self._regrouped(_renamed(checkpoint, self._named).tensors), []
+        ours, theirs = _state_by_weight(self.variables, self._named), _state_by_weight(stored, self._named)
+        fresh = [name for name in self._named if ours[name] and not theirs[name]]
         unsaved = {key for name in fresh for key in ours[name]}
         keys = [key for key in {**self.variables, **stored} if not key.startswith(_OPTIONAL) and key not in unsaved]
         if checkpoint.record.optimizer != self.optimizer:
@@ -92,6 +99,16 @@ class State:
             self.variables[key].assign(stored[key])
         return fresh
 
+    def load_scored_weights(self, checkpoint: Checkpoint) -> bool:
+        """Give `weights` the values that a checkpoint's validation saw. Returns False if they do not fit."""
+        stored = weights_in(_renamed(checkpoint, self._named), scored_slot(checkpoint.record, checkpoint.tensors))
+        weights = {name: weight for name, weight in self._named.items() if weight.dtype != tf.string}
+        if any(misfit(name, stored.get(name), weight) for name, weight in weights.items()):
+            return False
+        for name, weight in weights.items():
+            weight.assign(stored[name])
+        return True
+
     def _regrouped(self, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Give each weight that has moved into a group the algorithm's scalars which it shared until now."""
         stored, trained = dict(tensors), {weight for weight, _ in _slots_in(tensors)}
@@ -104,15 +121,41 @@ class State:
         return stored
 
 
+def names_in(keys: Iterable[str], record: Record, weights: Mapping[str, tf.Variable]) -> dict[str, str]:
+    """Return the name that a run's checkpoint, which has these keys, stores each of the weights by."""
+    stored = {key[len(WEIGHTS) :] for key in keys if key.startswith(WEIGHTS)}
+    return stored_names(weights, {name for name in stored if not _is_obsolete(name, weights)}, record.weights)
+
+
+def _is_obsolete(name: str, weights: Collection[str]) -> bool:
+    return name not in weights and bool(_KERAS_SEED.fullmatch(name))
+
+
+def _renamed(checkpoint: Checkpoint, weights: Mapping[str, tf.Variable]) -> Checkpoint:
+    """Return a checkpoint under the names that these weights have here."""
+    ours = {stored: name for name, stored in names_in(checkpoint.tensors, checkpoint.record, weights).items()}
+    tensors = {}
+    for key, value in checkpoint.tensors.items():
+        if key.startswith(SLOTS):
+            ((name, slot),) = _slots_in([key])
+            tensors[f"{SLOTS}{ours.get(name, name)}/{slot}"] = value
+        elif not key.startswith(WEIGHTS):
+            tensors[key] = value
+        elif not _is_obsolete(name := key[len(WEIGHTS) :], weights):
+            tensors[WEIGHTS + ours.get(name, name)] = value
+    return checkpoint._replace(tensors=tensors)
+
+
 def _slots_in(keys: Iterable[str]) -> list[tuple[str, str]]:
     """Return the weight's name and the slot's, for each key that is of a slot."""
     return [key[len(SLOTS) :].rpartition("/")[::2] for key in keys if key.startswith(SLOTS)]
 
 
-def _state_by_weight(keys: Collection[str], names: Sequence[str]) -> dict[str, list[str]]:
+def _state_by_weight(keys: Collection[str], weights: Mapping[str, tf.Variable]) -> dict[str, list[str]]:
     """Return the keys of each weight's state. An optimizer that makes variables itself names them after the weight."""
     scalars = [key for key in keys if key.startswith(SCALARS) and not key.startswith(_OPTIONAL)]
-    found = {name: [key for key in scalars if f"/{name}/" in key[len(SCALARS) - 1 :]] for name in names}
+    marks = {name: f"/{tensorflow_name_of(weight)}/" for name, weight in weights.items()}
+    found = {name: [key for key in scalars if mark in key[len(SCALARS) - 1 :]] for name, mark in marks.items()}
     for weight, slot in _slots_in(keys):
         found.setdefault(weight, []).append(f"{SLOTS}{weight}/{slot}")
     return found
@@ -125,13 +168,12 @@ def _is_finite(variable: tf.Variable) -> bool:
     return bool(np.isfinite(value.astype(np.float32) if variable.dtype == tf.bfloat16 else value).all())
 
 
-def scored_slot(checkpoint: Checkpoint) -> str | None:
+def scored_slot(record: Record, keys: Iterable[str]) -> str | None:
     """Name the slot from which validations took the weights' averages, if they did."""
-    record = checkpoint.record
     # The records of version 0.1 tell only by their config. A user's optimizer may have a slot of the same name.
     if not (record.averaged or any(key.startswith("moving_average") and value for key, value in record.config.items())):
         return None
-    stored = {key.rpartition("/")[2] for key in checkpoint.tensors if key.startswith(SLOTS)}
+    stored = {key.rpartition("/")[2] for key in keys if key.startswith(SLOTS)}
     return moving_average.SLOT if moving_average.SLOT in stored else moving_average.OFFSET
 
 
@@ -144,10 +186,10 @@ def weights_in(checkpoint: Checkpoint, slot: str | None) -> dict[str, np.ndarray
     return weights
 
 
-def late_in(checkpoint: Checkpoint, names: Iterable[str]) -> set[str]:
+def late_in(checkpoint: Checkpoint, weights: Mapping[str, tf.Variable]) -> set[str]:
     """Name the weights that need optimizer scalars of their own: they have had them, or have not trained so far."""
-    slots = _slots_in(checkpoint.tensors)
-    untrained = set(names) - {weight for weight, _ in slots} if slots else set()
+    slots = _slots_in(_renamed(checkpoint, weights).tensors)
+    untrained = set(weights) - {weight for weight, _ in slots} if slots else set()
     return untrained | {weight for weight, slot in slots if is_late_in([slot])}
 
 

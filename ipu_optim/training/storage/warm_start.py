@@ -17,14 +17,14 @@ from ipu_optim._compat.checkpoints import checkpointed_objects
 from ipu_optim.errors import ConfigError
 from ipu_optim.factory import OptimizerFunction
 from ipu_optim.spec.changing import Changing
-from ipu_optim.step import windows
+from ipu_optim.step import moving_average, windows
 from ipu_optim.step.grouping import group_of
 from ipu_optim.step.restoring import algorithm_slots
 from ipu_optim.step.state import OptimizerState, is_founder_in, is_late_in, state_of
 from ipu_optim.step.store import PER_WEIGHT
 from ipu_optim.training.errors import TrainingError
-from ipu_optim.training.model import named
 from ipu_optim.training.storage import checkpoints, state
+from ipu_optim.training.storage.names import named, stored_names
 
 _SAVER_SLOTS = {"Momentum": "momentum", "Adam": "m", "Adam_1": "v"}
 _KERAS_LISTS = {"momentums": "momentum", "_momentums": "m", "_velocities": "v", "_velocity_hats": "vhat"}
@@ -39,6 +39,8 @@ class _Layout:
     slots: dict[str, dict[str, str]] = field(default_factory=dict)
     """By the weight's key, and then by the slot's name."""
     scalars: dict[str, str] = field(default_factory=dict)
+    average: str | None = None
+    """The slot that gives the weights which a run has scored, if those were an average."""
 
     def slots_of(self, weight: str) -> dict[str, str]:
         return self.slots.get(self.weights.get(weight, ""), {})
@@ -68,6 +70,7 @@ def warm_start(
         checkpoint: A checkpoint's prefix, or a folder of checkpoints or a run folder for its newest.
         variables: They are found by their own names. A mapping gives other names, or paths such as `model/w`.
         optimizer_function: Takes the moments, if the checkpoint has any. Leave it out for the weights alone.
+            Of a run that keeps an average of its weights, those are the averages.
         session: Needed in graph mode, unless there is a default one.
 
     Raises:
@@ -77,31 +80,39 @@ def warm_start(
     given = variables if isinstance(variables, Mapping) else named([unwrap(variable) for variable in variables])
     weights = {name: unwrap(variable) for name, variable in given.items()}
     prefix = _prefix(Path(checkpoint))
-    with _opened(prefix) as (reader, layout):
+    with _opened(prefix, weights) as (reader, layout):
         keys = {name: layout.weights.get(name, "") for name in weights}
-        loads = [(name, weights[name], _get(reader, key)) for name, key in keys.items()]
+        loads = [(name, weights[name], _weight(reader, layout, name, not optimizer_function)) for name in weights]
         _check(prefix, loads, f"Its variables are: {', '.join(sorted(layout.weights)[:40])}.")
         if optimizer_function and any(key in layout.slots for key in keys.values()):
             loads += _moments(reader, layout, state_of(optimizer_function), weights, prefix)
     _compat.load_values([variable for _, variable, _ in loads], [value for _, _, value in loads], session)
 
 
-def late_weights(checkpoint: str, names: Iterable[str]) -> set[str]:
+def late_weights(checkpoint: str, weights: Mapping[str, tf.Variable]) -> set[str]:
     """Name the weights that will be younger than the others, once a checkpoint's moments are loaded."""
-    with _opened(_prefix(Path(checkpoint))) as (_, layout):
-        founders = {name: is_founder_in(layout.slots_of(name)) for name in names}
+    with _opened(_prefix(Path(checkpoint)), weights) as (_, layout):
+        founders = {name: is_founder_in(layout.slots_of(name)) for name in weights}
     return {name for name, founder in founders.items() if not founder} if any(founders.values()) else set()
 
 
 @contextlib.contextmanager
-def _opened(prefix: Path) -> Iterator[tuple[Any, _Layout]]:
+def _opened(prefix: Path, weights: Mapping[str, tf.Variable]) -> Iterator[tuple[Any, _Layout]]:
     try:
         with checkpoints.opened(prefix) as reader:
-            yield reader, _layout(reader)
+            yield reader, _layout_for(reader, weights)
     except (ConfigError, TrainingError):  # These derive from types that damage also raises.
         raise
     except checkpoints.DAMAGE as error:
         raise TrainingError(f"The checkpoint {prefix} cannot be read: {error}") from error
+
+
+def _weight(reader: Any, layout: _Layout, name: str, alone: bool) -> np.ndarray | None:
+    """Moments belong to the trained weights. Without them, the model to start from is the one that was scored."""
+    value, slots = _get(reader, layout.weights.get(name, "")), layout.slots_of(name)
+    if alone and value is not None and layout.average in slots:
+        return moving_average.as_weight(np.asarray(reader.get_tensor(slots[layout.average])), value, layout.average)
+    return value
 
 
 def _moments(
@@ -192,6 +203,17 @@ def _prefix(path: Path) -> Path:
     elif Path(f"{path}.index").exists():
         return path
     raise TrainingError(f"There is no checkpoint at {path}. Give a folder of them, or a prefix without '.index'.")
+
+
+def _layout_for(reader: Any, weights: Mapping[str, tf.Variable]) -> _Layout:
+    """Return the layout, with the weights under the names that they have here, unless a user has chosen those."""
+    layout, keys = _layout(reader), reader.get_variable_to_shape_map()
+    record = checkpoints.record_in(reader) if checkpoints.VERSION_KEY in keys else None
+    layout.average = state.scored_slot(record, keys) if record else None
+    if list(weights) == list(named(weights.values())):
+        names = state.names_in(keys, record, weights) if record else stored_names(weights, layout.weights, ())
+        layout.weights.update({name: layout.weights[old] for name, old in names.items() if old in layout.weights})
+    return layout
 
 
 def _layout(reader: Any) -> _Layout:

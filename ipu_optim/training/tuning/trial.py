@@ -22,8 +22,6 @@ from ipu_optim.errors import ConfigError, printable
 from ipu_optim.training.errors import TrainingError
 from ipu_optim.training.signals import StopRequest, fate
 
-_UNSAVED = "No validated step could be saved, since a variable is not finite. See the trial's output.txt."
-
 
 class Outcome(NamedTuple):
     """A score, or an error, or neither if the trial was cancelled."""
@@ -94,8 +92,7 @@ def _train(config: Mapping[str, Any], folder: Path, pipe: Connection) -> None:
         with open(folder / "output.txt", "a") as output:
             for descriptor in 1, 2:
                 os.dup2(output.fileno(), descriptor)
-        score = train(config, run_dir=folder, on_validation=on_validation).best_score
-        outcome = Outcome(error=_UNSAVED) if score is None else Outcome(score)
+        outcome = Outcome(train(config, run_dir=folder, on_validation=on_validation).best_score)
     except KeyboardInterrupt:
         outcome = Outcome()
     except Exception as error:
