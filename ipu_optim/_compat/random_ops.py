@@ -9,7 +9,7 @@ import collections
 import contextlib
 import contextvars
 import functools
-import inspect
+import itertools
 import re
 import sys
 import zlib
@@ -18,17 +18,23 @@ from typing import Any, Callable, Hashable, Iterator
 import tensorflow as tf
 from tensorflow.python.ops import gen_random_ops, gen_stateless_random_ops
 
-from ipu_optim._compat.graphs import enclosing_graphs
+from ipu_optim._compat.graphs import enclosing_graphs, is_loop_body
 from ipu_optim._compat.intercepting import intercept
 
 _TWINS = {
-    "random_uniform": "stateless_random_uniform",
-    "random_uniform_int": "stateless_random_uniform_int",
-    "random_standard_normal": "stateless_random_normal",
-    "truncated_normal": "stateless_truncated_normal",
-    "multinomial": "stateless_multinomial",
+    "random_uniform": ("stateless_random_uniform", "shape", "dtype"),
+    "random_uniform_int": ("stateless_random_uniform_int", "shape", "minval", "maxval"),
+    "random_standard_normal": ("stateless_random_normal", "shape", "dtype"),
+    "truncated_normal": ("stateless_truncated_normal", "shape", "dtype"),
+    "multinomial": ("stateless_multinomial", "logits", "num_samples"),
 }
-_SDK_TWINS = {"ipu_dropout": "ipu_dropout_with_seed", "ipu_dropout_no_ref": "ipu_dropout_with_seed_no_ref"}
+"""For each op's builder, that of its twin, and the names of the arguments that it is given by position."""
+_SDK_TWINS = {
+    "ipu_dropout": ("ipu_dropout_with_seed", "input"),
+    "ipu_dropout_no_ref": ("ipu_dropout_with_seed_no_ref", "input"),
+}
+_MULTIPLIER = 1_000_003
+"""Odd, so that multiplying an int32 by it loses nothing."""
 _STATEFUL = re.compile(
     r"Random(Uniform(Int)?|StandardNormal|Shuffle|Gamma|Poisson(V2)?)|(Parameterized)?TruncatedNormal|Multinomial"
     r"|\w+CandidateSampler|IpuDropout(NoRef)?"
@@ -49,14 +55,17 @@ class Draws:
 
     def next_seed(self, key: Hashable = None) -> tf.Tensor | None:
         """Return the seed for the op that is about to be built, or None to leave it alone. Equal keys share one."""
-        # A loop would draw the same numbers in each turn, and a tf.function's trace outlives the seed tensor.
-        graph = next(each for each in enclosing_graphs() if type(each).__name__ != "CondBranchFuncGraph")
-        if graph is not self._graph:
-            return None
+        inner = list(itertools.takewhile(lambda graph: graph is not self._graph, enclosing_graphs()))
+        if not all(is_loop_body(graph) or type(graph).__name__ == "CondBranchFuncGraph" for graph in inner):
+            return None  # The trace of a tf.function outlives the seed tensor.
         number = self._numbers.setdefault(key or object(), self.count)
         if self._seed is None:
             return None
-        return tf.bitwise.bitwise_xor(self._seed, [zlib.crc32(b"%d" % number) % 2**31, 0])
+        seed = tf.bitwise.bitwise_xor(self._seed, [zlib.crc32(b"%d" % number) % 2**31, 0])
+        for body in filter(is_loop_body, inner):
+            turn = body.get_operations()[0].outputs[0]  # TensorFlow's own counter is a body's first argument.
+            seed = seed * [_MULTIPLIER, 1] + tf.cast(turn, tf.int32) * [1, 0]
+        return seed
 
 
 _draws: contextvars.ContextVar[Draws | None] = contextvars.ContextVar("draws", default=None)
@@ -70,9 +79,9 @@ def following_seed(seed: tf.Tensor | None, ipu: Any) -> Iterator[Draws]:
     """
     sdk_ops = getattr(getattr(ipu, "rand_ops", None), "gen_poprand_ops", None)
     for name, twin in _TWINS.items():
-        _divert(gen_random_ops, name, getattr(gen_stateless_random_ops, twin))
+        _divert(gen_random_ops, name, gen_stateless_random_ops, *twin)
     for name, twin in _SDK_TWINS.items() if sdk_ops else ():
-        _divert(sdk_ops, name, getattr(sdk_ops, twin))
+        _divert(sdk_ops, name, sdk_ops, *twin)
     if "keras.src.random.seed_generator" in sys.modules:
         _divert_keras_3(sys.modules["keras.src.random.seed_generator"].SeedGenerator)
     draws = Draws(seed)
@@ -91,17 +100,15 @@ def stateful_random_ops(graph: tf.Graph) -> list[str]:
 
 
 @functools.lru_cache(maxsize=None)
-def _divert(module: Any, name: str, twin: Callable[..., Any]) -> None:
-    signature = inspect.signature(getattr(module, name))
-
+def _divert(module: Any, name: str, twin_module: Any, twin: str, *positional: str) -> None:
     def build(proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         draws = _draws.get()
         seed = draws.next_seed() if draws else None
         if seed is None:
             return proceed(*args, **kwargs)
-        arguments = signature.bind(*args, **kwargs).arguments
+        arguments = {**dict(zip(positional, args)), **kwargs, "seed": seed}
         arguments.pop("seed2", None)  # An op's own seeds mean nothing in a compiled program.
-        return twin(**{**arguments, "seed": seed})
+        return getattr(twin_module, twin)(**arguments)
 
     intercept(module, name, build)
 

@@ -10,7 +10,7 @@ from ipu_optim import ConfigError
 from ipu_optim.training import Task, TrainingError, train
 from ipu_optim.training.tuning import search
 from tests import registered
-from tests.training.tasks import log
+from tests.training.tasks import log, stored
 from tests.training.test_late_weights import task
 
 GROUPS = [{"name": "late", "match": "^b", "start_step": 4, "learning_rate_scale": 0.5}]
@@ -19,8 +19,8 @@ GROUPS = [{"name": "late", "match": "^b", "start_step": 4, "learning_rate_scale"
 def run(folder, steps, quiet=True, **options):
     """Every gradient is 1, so a step of Adam with the right bias correction is as long as the rate."""
     config = {"optimizer": "adam", "learning_rate": 1, "task": task, **options}
-    weights = train(config, run_dir=folder, steps=steps, quiet=quiet).weights
-    return [weights["a"], weights["b"]]
+    train(config, run_dir=folder, steps=steps, quiet=quiet)
+    return [stored(folder)[f"weights/{name}"] for name in "ab"]
 
 
 def test_a_run_prints_its_groups_logs_them_and_unfreezes_after_resuming(tmp_path, capsys):

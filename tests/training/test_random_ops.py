@@ -9,7 +9,7 @@ import tensorflow as tf
 from ipu_optim import ConfigWarning, ipu
 from ipu_optim._compat.random_ops import following_seed
 from ipu_optim.training import Task, TrainingError
-from tests.training.tasks import assert_same_bits, log, run, saved_steps, stored
+from tests.training.tasks import assert_same_bits, run, saved_steps, stored
 from tests.training.test_loop import SEQUENTIAL, scalar_task
 
 SIZE = 256
@@ -19,13 +19,17 @@ def noisy():
     """With SGD at a rate of 1, each row of the weight goes down by the mean of what one op has drawn."""
     dropout, ones = tf.keras.layers.Dropout(0.5), lambda: tf.ones([SIZE])
     lazy = tf.keras.layers.Dense(1, name="lazy")  # Its initial values are drawn inside a stage.
-    w = tf.Variable(tf.zeros([9, SIZE]), name="w")
+    w = tf.Variable(tf.zeros([11, SIZE]), name="w")
 
     def first(x):
         return x, tf.stack([tf.nn.dropout(ones(), 0.5), ipu.rand_ops.dropout(ones(), 0.5)])
 
+    def turn(i, _, latest):
+        return i + 1, latest, tf.nn.dropout(ones(), 0.5)
+
     def last(x, early, training):
         drawn = [
+            *tf.while_loop(lambda i, *_: i < 2, turn, (0, ones(), ones()), maximum_iterations=2)[1:],
             tf.nn.dropout(ones(), 0.5),
             dropout(ones(), training=training),
             tf.cond(x[0] > 0, lambda: tf.nn.dropout(ones(), 0.5), ones),
@@ -57,17 +61,9 @@ def test_they_are_independent_and_a_resumed_run_draws_the_same(tmp_path, replica
 
 
 def test_a_run_whose_ops_cannot_follow_the_seed_is_not_resumed(tmp_path):
-    def in_a_loop(h):
-        def turn(i, drawn):
-            return i + 1, tf.stack([drawn[1], tf.random.uniform([])])
-
-        drawn = tf.while_loop(lambda i, _: i < 2, turn, (0, tf.zeros([2])), maximum_iterations=2)[1]
-        return h, tf.not_equal(drawn[0], drawn[1])
-
-    task = scalar_task(in_a_loop, outputs=("loss", "differ"))
+    task = scalar_task(tf.function(lambda h: tf.nn.dropout(h, 0.5), autograph=False))
     with pytest.warns(ConfigWarning, match="cannot be resumed"):
         run(tmp_path, 1, task)
-    assert log(tmp_path, "train")[0]["differ"] == 1
     with pytest.raises(TrainingError, match=r"Resuming from step 1 .*\(RandomUniform\).*`seed`"):
         run(tmp_path, 2, task)
     assert saved_steps(tmp_path) == [1]
