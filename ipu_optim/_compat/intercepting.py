@@ -18,7 +18,7 @@ def intercept(owner: Any, name: str, handler: Handler, *, replaces: bool = False
     """
     if (owner, name) not in _chains:
         _chains[owner, name] = []
-        member = inspect.getattr_static(owner, name)
+        member = getattr(owner, name) if inspect.ismodule(owner) else inspect.getattr_static(owner, name)
         if isinstance(member, classmethod):
             setattr(owner, name, classmethod(_through(_chains[owner, name], member.__func__)))
         else:
