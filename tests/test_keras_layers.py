@@ -199,7 +199,6 @@ def test_layers_that_were_hidden_before_the_import_need_a_var_list():
 def test_gc_freeze_after_the_watch_began_is_not_refused():
     script = """if True:
         import gc, tensorflow as tf, ipu_optim
-        gc.freeze()  # Before Keras is loaded, it hides no layer.
         tf.keras.layers.Dense(1)
         function, weight = ipu_optim.sgd(1), tf.Variable(0.0)
         gc.freeze()

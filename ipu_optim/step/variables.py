@@ -46,8 +46,8 @@ def unfrozen(candidates: Sequence[tf.Variable]) -> list[tf.Variable]:
     if unknown:
         raise ConfigError(
             f"gc.freeze() was called before ipu_optim was in use, so it cannot tell whether variables such as "
-            f"{unknown} belong to frozen Keras layers. Give var_list the variables that should train, or import "
-            "Keras and then ipu_optim before gc.freeze()."
+            f"{unknown} belong to frozen Keras layers. Give var_list the variables that should train, or "
+            "create the optimizer before gc.freeze()."
         )
     return kept
 
