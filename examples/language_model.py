@@ -23,7 +23,7 @@ from ipu_optim import ipu
 LENGTH, WIDTH, HEADS, CHARACTERS = 32, 32, 2, 128
 MICRO_BATCH, MICRO_BATCHES, UPDATES_PER_CALL = 8, 8, 10
 PADDING, START = 0, 1
-PURE = {"gradient_dtype": "float16", "loss_scale": "auto"}
+PURE = {"gradient_dtype": "float16", "loss_scale": "auto", "master_weights": False}
 RECIPES: dict[str, dict[str, Any]] = {
     "float32": {},
     # The scale multiplies a sum over tokens, so it starts lower than it would for a mean.

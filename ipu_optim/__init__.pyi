@@ -42,6 +42,8 @@ def adafactor(
     momentum: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     factored: bool = True,
     min_dim_size_to_factor: int = 128,
+    factored_axes: Literal["longest", "last"] = "longest",
+    decay_first: bool = False,
     warmup_steps: int = 0,
     warmup: Mapping[str, Any] | None = None,
     first_step: int = 0,
@@ -54,7 +56,8 @@ def adafactor(
     | tf.Tensor
     | Callable[[tf.Tensor], Any]
     | Mapping[str, Any]
-    | Literal["dynamic", "auto"] = 1.0,
+    | Literal["dynamic", "auto"]
+    | None = None,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
@@ -63,15 +66,17 @@ def adafactor(
     gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
     scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
+    learning_rate_factor: float = 1.0,
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
     clip_value: float | None = None,
+    clip_value_first: bool = False,
     weight_decay: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     exclude_from_weight_decay: str | Sequence[str] = (),
     decoupled_decay: bool = False,
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
-    master_weights: bool = False,
+    master_weights: bool | None = None,
     state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
@@ -98,7 +103,8 @@ def adagrad(
     | tf.Tensor
     | Callable[[tf.Tensor], Any]
     | Mapping[str, Any]
-    | Literal["dynamic", "auto"] = 1.0,
+    | Literal["dynamic", "auto"]
+    | None = None,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
@@ -107,15 +113,17 @@ def adagrad(
     gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
     scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
+    learning_rate_factor: float = 1.0,
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
     clip_value: float | None = None,
+    clip_value_first: bool = False,
     weight_decay: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     exclude_from_weight_decay: str | Sequence[str] = (),
     decoupled_decay: bool = False,
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
-    master_weights: bool = False,
+    master_weights: bool | None = None,
     state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
@@ -145,7 +153,8 @@ def adam(
     | tf.Tensor
     | Callable[[tf.Tensor], Any]
     | Mapping[str, Any]
-    | Literal["dynamic", "auto"] = 1.0,
+    | Literal["dynamic", "auto"]
+    | None = None,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
@@ -154,15 +163,17 @@ def adam(
     gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
     scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
+    learning_rate_factor: float = 1.0,
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
     clip_value: float | None = None,
+    clip_value_first: bool = False,
     weight_decay: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     exclude_from_weight_decay: str | Sequence[str] = (),
     decoupled_decay: bool = False,
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
-    master_weights: bool = False,
+    master_weights: bool | None = None,
     state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
@@ -190,7 +201,8 @@ def adaml(
     | tf.Tensor
     | Callable[[tf.Tensor], Any]
     | Mapping[str, Any]
-    | Literal["dynamic", "auto"] = 1.0,
+    | Literal["dynamic", "auto"]
+    | None = None,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
@@ -199,15 +211,17 @@ def adaml(
     gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
     scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
+    learning_rate_factor: float = 1.0,
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
     clip_value: float | None = None,
+    clip_value_first: bool = False,
     weight_decay: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     exclude_from_weight_decay: str | Sequence[str] = (),
     decoupled_decay: bool = False,
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
-    master_weights: bool = False,
+    master_weights: bool | None = None,
     state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
@@ -238,7 +252,8 @@ def adamw(
     | tf.Tensor
     | Callable[[tf.Tensor], Any]
     | Mapping[str, Any]
-    | Literal["dynamic", "auto"] = 1.0,
+    | Literal["dynamic", "auto"]
+    | None = None,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
@@ -247,15 +262,17 @@ def adamw(
     gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
     scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
+    learning_rate_factor: float = 1.0,
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
     clip_value: float | None = None,
+    clip_value_first: bool = False,
     weight_decay: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     exclude_from_weight_decay: str | Sequence[str] = (),
     decoupled_decay: bool = False,
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
-    master_weights: bool = False,
+    master_weights: bool | None = None,
     state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
@@ -273,6 +290,8 @@ def lamb(
     epsilon: float = 1e-06,
     bias_correction: bool = True,
     exclude_from_layer_adaptation: str | Sequence[str] | None = None,
+    fused_qkv: str | Sequence[str] = (),
+    decay_first: bool = False,
     warmup_steps: int = 0,
     warmup: Mapping[str, Any] | None = None,
     first_step: int = 0,
@@ -285,7 +304,8 @@ def lamb(
     | tf.Tensor
     | Callable[[tf.Tensor], Any]
     | Mapping[str, Any]
-    | Literal["dynamic", "auto"] = 1.0,
+    | Literal["dynamic", "auto"]
+    | None = None,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
@@ -294,15 +314,17 @@ def lamb(
     gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
     scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
+    learning_rate_factor: float = 1.0,
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
     clip_value: float | None = None,
+    clip_value_first: bool = False,
     weight_decay: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     exclude_from_weight_decay: str | Sequence[str] = (),
     decoupled_decay: bool = False,
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
-    master_weights: bool = False,
+    master_weights: bool | None = None,
     state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
@@ -322,6 +344,8 @@ def lars(
     rate_in_momentum: bool = True,
     denominator: Literal["norm_of_sum", "sum_of_norms"] = "norm_of_sum",
     exclude_from_layer_adaptation: str | Sequence[str] | None = None,
+    gradient_decay: float = 0.0,
+    exclude_from_gradient_decay: str | Sequence[str] = (),
     warmup_steps: int = 0,
     warmup: Mapping[str, Any] | None = None,
     first_step: int = 0,
@@ -334,7 +358,8 @@ def lars(
     | tf.Tensor
     | Callable[[tf.Tensor], Any]
     | Mapping[str, Any]
-    | Literal["dynamic", "auto"] = 1.0,
+    | Literal["dynamic", "auto"]
+    | None = None,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
@@ -343,15 +368,17 @@ def lars(
     gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
     scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
+    learning_rate_factor: float = 1.0,
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
     clip_value: float | None = None,
+    clip_value_first: bool = False,
     weight_decay: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     exclude_from_weight_decay: str | Sequence[str] = (),
     decoupled_decay: bool = False,
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
-    master_weights: bool = False,
+    master_weights: bool | None = None,
     state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
@@ -378,7 +405,8 @@ def lion(
     | tf.Tensor
     | Callable[[tf.Tensor], Any]
     | Mapping[str, Any]
-    | Literal["dynamic", "auto"] = 1.0,
+    | Literal["dynamic", "auto"]
+    | None = None,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
@@ -387,15 +415,17 @@ def lion(
     gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
     scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
+    learning_rate_factor: float = 1.0,
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
     clip_value: float | None = None,
+    clip_value_first: bool = False,
     weight_decay: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     exclude_from_weight_decay: str | Sequence[str] = (),
     decoupled_decay: bool = False,
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
-    master_weights: bool = False,
+    master_weights: bool | None = None,
     state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
@@ -428,7 +458,8 @@ def muon(
     | tf.Tensor
     | Callable[[tf.Tensor], Any]
     | Mapping[str, Any]
-    | Literal["dynamic", "auto"] = 1.0,
+    | Literal["dynamic", "auto"]
+    | None = None,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
@@ -437,15 +468,17 @@ def muon(
     gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
     scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
+    learning_rate_factor: float = 1.0,
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
     clip_value: float | None = None,
+    clip_value_first: bool = False,
     weight_decay: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     exclude_from_weight_decay: str | Sequence[str] = (),
     decoupled_decay: bool = False,
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
-    master_weights: bool = False,
+    master_weights: bool | None = None,
     state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
@@ -474,7 +507,8 @@ def nadam(
     | tf.Tensor
     | Callable[[tf.Tensor], Any]
     | Mapping[str, Any]
-    | Literal["dynamic", "auto"] = 1.0,
+    | Literal["dynamic", "auto"]
+    | None = None,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
@@ -483,15 +517,17 @@ def nadam(
     gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
     scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
+    learning_rate_factor: float = 1.0,
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
     clip_value: float | None = None,
+    clip_value_first: bool = False,
     weight_decay: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     exclude_from_weight_decay: str | Sequence[str] = (),
     decoupled_decay: bool = False,
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
-    master_weights: bool = False,
+    master_weights: bool | None = None,
     state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
@@ -510,6 +546,7 @@ def rmsprop(
     centered: bool = False,
     initial_mean_square: float = 1.0,
     epsilon_inside_root: bool = True,
+    rate_in_momentum: bool = True,
     warmup_steps: int = 0,
     warmup: Mapping[str, Any] | None = None,
     first_step: int = 0,
@@ -522,7 +559,8 @@ def rmsprop(
     | tf.Tensor
     | Callable[[tf.Tensor], Any]
     | Mapping[str, Any]
-    | Literal["dynamic", "auto"] = 1.0,
+    | Literal["dynamic", "auto"]
+    | None = None,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
@@ -531,15 +569,17 @@ def rmsprop(
     gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
     scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
+    learning_rate_factor: float = 1.0,
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
     clip_value: float | None = None,
+    clip_value_first: bool = False,
     weight_decay: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     exclude_from_weight_decay: str | Sequence[str] = (),
     decoupled_decay: bool = False,
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
-    master_weights: bool = False,
+    master_weights: bool | None = None,
     state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
@@ -568,7 +608,8 @@ def schedule_free_adamw(
     | tf.Tensor
     | Callable[[tf.Tensor], Any]
     | Mapping[str, Any]
-    | Literal["dynamic", "auto"] = 1.0,
+    | Literal["dynamic", "auto"]
+    | None = None,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
@@ -577,15 +618,17 @@ def schedule_free_adamw(
     gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
     scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
+    learning_rate_factor: float = 1.0,
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
     clip_value: float | None = None,
+    clip_value_first: bool = False,
     weight_decay: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     exclude_from_weight_decay: str | Sequence[str] = (),
     decoupled_decay: bool = False,
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
-    master_weights: bool = False,
+    master_weights: bool | None = None,
     state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
@@ -610,7 +653,8 @@ def sgd(
     | tf.Tensor
     | Callable[[tf.Tensor], Any]
     | Mapping[str, Any]
-    | Literal["dynamic", "auto"] = 1.0,
+    | Literal["dynamic", "auto"]
+    | None = None,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
@@ -619,15 +663,17 @@ def sgd(
     gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
     scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
+    learning_rate_factor: float = 1.0,
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
     clip_value: float | None = None,
+    clip_value_first: bool = False,
     weight_decay: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     exclude_from_weight_decay: str | Sequence[str] = (),
     decoupled_decay: bool = False,
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
-    master_weights: bool = False,
+    master_weights: bool | None = None,
     state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
@@ -655,7 +701,8 @@ def sgdm(
     | tf.Tensor
     | Callable[[tf.Tensor], Any]
     | Mapping[str, Any]
-    | Literal["dynamic", "auto"] = 1.0,
+    | Literal["dynamic", "auto"]
+    | None = None,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
@@ -664,15 +711,17 @@ def sgdm(
     gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
     scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
+    learning_rate_factor: float = 1.0,
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
     clip_value: float | None = None,
+    clip_value_first: bool = False,
     weight_decay: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     exclude_from_weight_decay: str | Sequence[str] = (),
     decoupled_decay: bool = False,
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
-    master_weights: bool = False,
+    master_weights: bool | None = None,
     state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,

@@ -14,7 +14,7 @@ from ipu_optim.adapters.v1 import StepOptimizer
 from ipu_optim.backend import api
 from ipu_optim.spec import rate
 from ipu_optim.spec.specification import Spec
-from ipu_optim.step import moving_average
+from ipu_optim.step import handing_out, moving_average
 from ipu_optim.step.state import StateOwner, state_of
 
 
@@ -112,8 +112,17 @@ class OptimizerFunction(StateOwner):
         if not slot:
             raise ValueError("There is no moving average of the weights: set the moving_average option.")
         session = session or tf.compat.v1.get_default_session()
-        with moving_average.swapped_in(self._state.averages(session and session.graph, slot), session, slot):
+        pairs = self._state.averages(session and session.graph, slot)
+        in_place = handing_out.is_handed_out(self._state.scalars.get(handing_out.CHECKSUM), session)
+        with contextlib.nullcontext() if in_place else moving_average.swapped_in(pairs, session, slot):
             yield
+
+    def reset(self, session: tf.compat.v1.Session | None = None) -> None:
+        """Go back to the state before the first update: step 0, the first loss scale, and empty slots.
+
+        The weights, and a `global_step` of your own, stay as they are.
+        """
+        self._state.reset(session or tf.compat.v1.get_default_session())
 
     def get_slot_names(self) -> list[str]:
         """Return the names of the state that is kept per weight."""
@@ -130,6 +139,14 @@ class OptimizerFunction(StateOwner):
     def to_config(self) -> dict[str, Any]:
         """Return the options that are not at their defaults, as a mapping that `from_config` accepts."""
         return self._spec.to_config()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_spec" in vars(self) and name in self._spec.option_names:
+            raise AttributeError(
+                f"{name} is fixed when the function is made. For one that changes, give the factory a tf.Variable or "
+                f"a schedule. For another function, call ipu_optim.from_config(function.to_config(), {name}=...)."
+            )
+        super().__setattr__(name, value)
 
     def __eq__(self, other: object) -> bool:
         return self._spec == other._spec if isinstance(other, OptimizerFunction) else NotImplemented

@@ -22,6 +22,8 @@ Fraction = Annotated[float, msgspec.Meta(ge=0, lt=1)]
 Count = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
 Steps = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 Patterns = Annotated[Tuple[str, ...], "regular expressions"]
+MAY_MATCH_NOTHING = "(?!)"
+"""A pattern that is found in no name. A list that has it need not match any weight."""
 
 REQUIRED: Any = inspect.Parameter.empty
 """The default of an option that has none. Unlike a bare field, it may follow fields with defaults."""

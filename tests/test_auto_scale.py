@@ -8,9 +8,12 @@ from numpy.testing import assert_allclose
 import ipu_optim
 from ipu_optim import ConfigError, sgd
 from ipu_optim.config.loading import load
+from tests.cpu import conftest
 from tests.harness import train
 from tests.sdk import stand_in
 from tests.test_sharing import Loop
+
+ipu_arithmetic = conftest.ipu_arithmetic
 
 
 def scales(function, gradients):
@@ -56,7 +59,7 @@ def test_any_split_steers_alike_and_clipping_hides_nothing(count, replicas, dtyp
     function = sgd(1, loss_scale="auto", gradient_accumulation_count=count, clip_norm=0.5, gradient_dtype=dtype)
     result = train(function, [[500, 1000, 1500, 1000] * 5], mode, replicas=replicas, expose_overflow=False)
     assert_allclose([result.w, result.metrics["gradient_norm"]], [-2.5, 1000], rtol=1e-3)
-    assert result.metrics["loss_scale"] == 8  # 1, 2, 4, 8, 16, and back.
+    assert result.metrics["loss_scale"] == 2  # The sum is 4000, so 1, 2, 4, 2, 4, 2.
 
 
 @pytest.mark.parametrize("skips", [None, False])
@@ -68,9 +71,23 @@ def test_on_a_device_that_saturates(skips, mode):
         result = train(function, gradients, mode, dtype=tf.float16, replicas=2, expose_overflow=False, repeat_count=20)
         assert not sdk.log.replicas_diverged
     assert (result.w, result.metrics["skipped_steps"]) == (-20 * 4 * 2**-7, 0)
-    assert result.metrics["loss_scale"] in (2**11, 2**12)
+    assert result.metrics["loss_scale"] in (2**10, 2**11)
     if mode == "function":
         assert -function.get_slot(result.variables[1], "master").numpy() / 2**-33 in (17, 18)  # Of 20 updates.
+
+
+@pytest.mark.parametrize(("count", "replicas"), [(16, 1), (1, 16)])
+def test_one_large_micro_batch_among_many_does_not_saturate(count, replicas, ipu_arithmetic):
+    function = sgd(2**-6, loss_scale="auto", gradient_accumulation_count=count)
+    options = {"dtype": tf.float16, "replicas": replicas, "expose_overflow": False, "repeat_count": 30}
+    assert train(function, [([64] + [0] * 15) * 30], "graph", **options).w == -30 * 4 / 64
+
+
+@pytest.mark.parametrize("mode_of_scale", ["auto", "dynamic"])
+def test_it_falls_below_1_to_undo_a_token_count(mode_of_scale):
+    function = sgd(2**-5, outputs=("loss", "weight"), loss_scale={"mode": mode_of_scale, "initial": 1})
+    history = train(function, [[32] * 5], "graph", dtype=tf.float16, extra=[np.full(5, 4096, "f")]).history
+    assert np.diff(np.ravel(history)).tolist() == [0, -1, -1, -1]
 
 
 def test_it_is_saved(tmp_path):

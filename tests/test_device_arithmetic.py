@@ -60,7 +60,7 @@ def test_master_weights_keep_replicas_together_without_a_shared_seed(train):
 @pytest.mark.parametrize(("esr", "right"), [(Esr.ON, 1.5 - 300e-5), (Esr.OFF, 1.5)])
 def test_small_updates_of_a_pure_float16_weight(train, esr, right, scratch_registry):
     stock = ipu_optim.register("stock")(lambda rate: tf.compat.v1.train.GradientDescentOptimizer(rate))
-    for function in sgd(1e-5), stock(1e-5):
+    for function in sgd(1e-5, master_weights=False), stock(1e-5, master_weights=False):
         result = train(function, [np.ones((300, 1000))], {"esr": esr}, initial=[np.full(1000, 1.5)], repeat_count=300)
         assert_allclose(result.w.mean(), right, atol=2.5e-4)  # Five standard errors.
 
@@ -73,6 +73,22 @@ def test_every_optimizer_follows_float32_with_every_trap_on(train, factory):
     function = factory(**options, gradient_dtype="float16", loss_scale="auto")
     result = train(function, GRADIENTS, {"esr": Esr.ON, "stable": True, **TRAPS}, **split)
     assert_allclose(result.weights, right, atol=0.02 * np.abs(right - START).max() + 3 * 2**-11)
+
+
+@pytest.mark.parametrize(
+    ("switches", "has_copy"),
+    [
+        ({}, True),
+        ({"esr": Esr.ON}, False),
+        ({"esr": Esr.REPLICA_IDENTICAL_ONLY}, True),  # Without a stable generator, that rounds nothing.
+        ({"esr": Esr.REPLICA_IDENTICAL_ONLY, "stable": True}, False),
+    ],
+)
+def test_by_default_small_updates_add_up_by_a_copy_or_by_rounding(train, switches, has_copy):
+    function = sgd(1e-5)
+    result = train(function, [np.ones((300, 1000))], switches, initial=[np.full(1000, 1.5)], repeat_count=300)
+    assert_allclose(result.w.mean(), 1.5 - 300e-5, atol=2.5e-4)
+    assert function.get_slot_names() == ["master"] * has_copy
 
 
 CASES = [test_factories.SCHEDULED, test_factories.SUPPLIED, test_factories.STEPPED]
@@ -98,8 +114,8 @@ def test_a_dynamic_scale_needs_nanoo_and_an_auto_scale_does_not(train):
         function = sgd(2**-6, loss_scale={"mode": scale, "initial": 2**12, "growth_interval": 1}, master_weights=True)
         return train(function, [[8] * 8], switches, repeat_count=8)
 
-    with pytest.warns(IpuWarning, match="expose_overflow"):
-        assert trained("dynamic").w > -0.5  # The gradients were flattened.
+    with pytest.raises(tf.errors.InvalidArgumentError, match="expose_overflow"):
+        trained("dynamic")
     seen = trained("dynamic", nanoo=True)
     assert seen.w == -seen.metrics["applied_steps"] / 8 > -1
     assert trained("auto").w == -1

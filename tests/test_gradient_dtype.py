@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose
 
-from ipu_optim import ConfigError, ConfigWarning, IpuWarning, sgd
+from ipu_optim import ConfigError, ConfigWarning, sgd
 from ipu_optim.replicas.processes import packed_mean
 from tests import registered
 from tests.harness import train
@@ -137,10 +137,14 @@ def test_processes_exchange_float16_without_overflow():
     assert sent == [tf.float32, tf.float16]
 
 
-def test_summed_float16_accumulators_are_reported(backend):
-    with pytest.warns(IpuWarning, match="summed in float16"):
-        function = sgd(1, gradient_accumulation_count=2)
-        assert train(function, [[1, 3]], "graph", dtype=tf.float16, gradient_accumulation_dtype=None).w == -2
+def test_summed_float16_accumulators_need_a_scale_that_keeps_them_in_range(backend):
+    def weight(**options):
+        function = sgd(2**-10, gradient_accumulation_count=4, **options)
+        return train(function, [[30000] * 8], "graph", dtype=tf.float16, gradient_accumulation_dtype=None).w
+
+    with pytest.raises(ConfigError, match="summed in float16"):
+        weight()
+    assert weight(loss_scale={"initial": 0.5}) == pytest.approx(-2 * 30000 / 1024, rel=1e-3)
 
 
 @pytest.mark.filterwarnings("error::ipu_optim.ConfigWarning")

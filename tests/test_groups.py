@@ -207,16 +207,19 @@ def test_groups_are_part_of_the_value():
 @pytest.mark.parametrize(
     ("groups", "message"),
     [
-        ([{"match": "head", "name": "top"}], r"groups.0 \(top\) matches none of the weights that train, such as w0"),
+        ([{"match": "haed", "name": "top"}], r"groups.0.match: .*'haed'.* matches none of the weights, such as w0"),
         ([{"match": "w"}, {"match": "w1"}], "groups.1 matches only weights that earlier groups have taken"),
-        ([{"match": ["w1", "w7"]}], "groups.0.match: 'w7' matches none"),
-        ([{"match": "w1", "exclude_from_weight_decay": "w0"}], "groups.0.exclude_from_weight_decay: 'w0' matches none"),
+        (
+            [{"match": "w1", "exclude_from_weight_decay": "^mine$"}],
+            "groups.0.exclude_from_weight_decay: .* matches none",
+        ),
     ],
 )
-def test_what_matches_nothing_is_a_warning(groups, message):
-    with pytest.warns(ConfigWarning, match=message) as caught:
-        steps(sgd(1, groups=groups), weights(), range(2))
-    assert sum(warning.category is ConfigWarning for warning in caught) == 1
+def test_what_matches_nothing_is_refused(groups, message):
+    function, some = sgd(1, groups=groups), [*weights(), tf.Variable(0.0, name="mine")]
+    for _ in range(2):  # Trying again does not get round it.
+        with pytest.raises(ConfigError, match=message):
+            function.optimizer().minimize(lambda: tf.add_n([tf.reduce_sum(weight) for weight in some]))
 
 
 @pytest.mark.parametrize(

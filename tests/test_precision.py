@@ -9,8 +9,8 @@ import ipu_optim
 from ipu_optim import ConfigError, adam, lamb, lars, sgd, sgdm
 from ipu_optim.step import clipping
 from tests import registered
-from tests.harness import train
-from tests.registered import BUILT_IN, USERS
+from tests.harness import Runner, train
+from tests.registered import USERS
 
 factory = registered.factory
 
@@ -50,13 +50,13 @@ def test_master_weights_follow_the_float32_run(factory):
 def test_without_master_weights_only_the_result_is_rounded(factory):
     dtype = tf.float16
     tiny = GRADIENTS[:1] * 1e-5  # Their squares are far below float16's range.
-    function = factory(0.1)
+    function = factory(0.1, master_weights=False)
     assert_array_equal(value(run(function, tiny, dtype)), rounded(run(factory(0.1), tiny), dtype))
     assert {v.dtype for v in function.variables()} <= {tf.float32, tf.int32}
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize(("master_weights", "expected"), [(False, 1.0), (True, 1 - 2**-7)])
+@pytest.mark.parametrize(("master_weights", "expected"), [(False, 1.0), (None, 1 - 2**-7)])
 def test_small_updates_add_up_only_in_master_weights(dtype, master_weights, expected, mode):
     function = sgd(2**-13, master_weights=master_weights, loss_scale=128)
     assert train(function, [[1] * 64], mode, initial=[1], dtype=dtype, repeat_count=64).w == expected
@@ -86,18 +86,6 @@ def test_a_loss_scale_keeps_small_float16_gradients(mode):
         return train(sgd(2**20, loss_scale=scale), [[2**-30]], mode, dtype=tf.float16).w
 
     assert (weight(1), weight(1024)) == (0, -(2**-10))
-
-
-@pytest.mark.representatives(8)
-@pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("name", BUILT_IN)
-def test_small_state_stays_near_float32_state(name, dtype):
-    gradients, build = GRADIENTS * 1e-3, ipu_optim.get(name)  # float16 could not hold their mean squares.
-    small = build(0.1, state_dtype=dtype.name)
-    weight, expected = run(small, gradients), value(run(build(0.1), gradients))
-    assert all(small.get_slot(weight, slot).dtype == dtype for slot in small.get_slot_names())
-    distance = np.abs(expected - START).max()
-    assert_allclose(value(weight), expected, rtol=0, atol=0.02 * distance)
 
 
 def test_state_dtype_by_slot():
@@ -173,3 +161,34 @@ def test_outlining_changes_no_value(factory, monkeypatch):
     else:
         assert_allclose(trained(outline_updates=True), trained(), rtol=1e-3)
         assert len(calls) == 1
+
+
+@pytest.mark.parametrize("way", ["checkpoint", "saver"])
+@pytest.mark.parametrize("name", ["sgd", "adam"])
+def test_a_checkpoint_without_a_copy_opens_in_a_graph_and_one_with_a_copy_keeps_it(name, way, tmp_path):
+    """Each part makes 5 updates of 2**-13, and float16 has steps of 2**-11 below 1."""
+
+    def part(source, target, **options):
+        with Runner("graph") as runner:
+            weight, function = tf.Variable(np.float16(1), name="faster"), ipu_optim.get(name)(2**-13, **options)
+            update, session = function.optimizer().minimize(2 * tf.cast(weight, tf.float32) / 2), runner.session
+            saver, checkpoint = tf.compat.v1.train.Saver(), tf.train.Checkpoint(w=weight, optimizer=function)
+            if source is None:
+                session.run(tf.compat.v1.global_variables_initializer())
+            elif way == "saver":
+                saver.restore(session, source)
+            else:
+                checkpoint.read(source).assert_existing_objects_matched().run_restore_ops()
+            for _ in range(5):
+                session.run(update)
+            path = (
+                saver.save(session, str(tmp_path / target))
+                if way == "saver"
+                else checkpoint.write(str(tmp_path / target))
+            )
+            return path, session.run([*filter(tf.is_tensor, [function.get_slot(weight, "master")])])
+
+    path, _ = part(None, "none", master_weights=False)
+    path, first = part(path, "first")
+    _, second = part(path, "second")
+    assert_allclose([*first, *second], [1 - 5 * 2**-13, 1 - 10 * 2**-13], rtol=0, atol=2**-20)

@@ -248,14 +248,14 @@ def test_a_head_that_replaces_the_only_one_that_trained_starts_fresh(tmp_path):
     assert_allclose(new.numpy(), adams(GRADIENTS[:3]), rtol=1e-4)
 
 
-def test_a_latecomer_to_an_optimizer_that_cannot_be_split_is_reported(scratch_registry):
+def test_a_latecomer_to_an_optimizer_that_cannot_be_split_is_refused(scratch_registry):
     class Custom(v1.train.AdamOptimizer):
         def apply_gradients(self, *args, **kwargs):
             return super().apply_gradients(*args, **kwargs)
 
     function, (a, b), loop = ipu_optim.register("custom")(lambda rate: Custom(rate))(1), weights("ab"), Loop("eager")
     loop.build(function, [a])(1)
-    with pytest.warns(ConfigWarning, match="cannot get their own beta1_power, beta2_power"):
+    with pytest.raises(ipu_optim.ConfigError, match="cannot get their own beta1_power, beta2_power"):
         loop.build(function, [a, b])(1)
 
 

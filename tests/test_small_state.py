@@ -94,7 +94,7 @@ def test_trajectory(case):
     ],
 )
 def test_a_float16_weight_has_these_slots_and_no_copy(name, shape, expected):
-    function = ipu_optim.get(name)(0.1)
+    function = ipu_optim.get(name)(0.1, master_weights=False)
     weight = run(function, [np.ones(shape)], np.ones(shape, np.float16))
     assert shapes(function, weight) == expected
     assert np.all(weight.numpy() < 1)
@@ -106,7 +106,8 @@ def test_a_float16_weight_has_these_slots_and_no_copy(name, shape, expected):
 def test_matrices_on_the_stand_in(name, narrow):
     gradients, start = np.float32(DATA["gradients"]["tall"][:4]), np.float16(DATA["initial"]["tall"])
     own = {"weight_decay": 0.1, **(SMALL if name == "adafactor" else {})}
-    options = {"state_dtype": "float16", "outline_updates": True, "skip_nonfinite": True} if narrow else {}
+    state = {"muon": "float16", "schedule_free_adamw": {"average_offset": "float16"}}.get(name, "float32")
+    options = {"state_dtype": state, "outline_updates": True, "skip_nonfinite": True} if narrow else {}
     with stand_in.in_use():
         function, dtype = ipu_optim.get(name)(0.1, **own, **options), tf.float16 if narrow else tf.float32
         result = train(function, [gradients], "function", initial=[start], replicas=2, dtype=dtype)
@@ -114,7 +115,7 @@ def test_matrices_on_the_stand_in(name, narrow):
     assert_allclose(result.w, right, atol=2e-3 if narrow else 1e-5)
 
 
-@pytest.mark.parametrize("state_dtype", ["float32", "float16"])
+@pytest.mark.parametrize("state_dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("size", [1e-5, 1, 3e4])
 def test_adafactor_with_rows_and_columns_that_get_no_gradient(size, state_dtype):
     """As in an embedding, most of whose rows are not looked up."""
@@ -122,7 +123,7 @@ def test_adafactor_with_rows_and_columns_that_get_no_gradient(size, state_dtype)
     gradients[:, 0], gradients[:, :, 1] = 0, 0
     weight = run(ipu_optim.adafactor(0.1, state_dtype=state_dtype, **SMALL), gradients, np.ones((4, 5), "f"))
     right = reference.trained("adafactor", np.ones((4, 5)), [(0.1, g) for g in gradients], **SMALL)
-    assert_allclose(weight, right, atol=2e-3 if state_dtype == "float16" else 1e-6)
+    assert_allclose(weight, right, atol=2e-3 if state_dtype == "bfloat16" else 1e-6)
 
 
 @pytest.mark.representatives(3)

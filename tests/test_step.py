@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 import ipu_optim
 from ipu_optim import ConfigError, IpuWarning, ipu, sgd, sgdm
 from ipu_optim.step import patterns
-from tests.harness import SEQUENTIAL, Runner, train
+from tests.harness import SEQUENTIAL, Runner, train, updated
 from tests.registered import own_momentum
 
 INF, NAN = float("inf"), float("nan")
@@ -134,9 +134,10 @@ def test_a_stall_is_reported_and_keeps_the_floor(mode):
     assert (result.w, result.metrics["loss_scale"], result.metrics["consecutive_skipped_steps"]) == (0, 1, 200)
 
 
-def test_a_dynamic_scale_warns_where_overflow_is_hidden(mode):
-    with pytest.warns(IpuWarning, match="expose_overflow"):
-        train(sgd(1, loss_scale="dynamic"), [[1]], mode, expose_overflow=False)
+def test_a_dynamic_scale_is_refused_where_float16_overflow_is_hidden(mode):
+    assert train(sgd(1, loss_scale="dynamic"), [[1]], mode, expose_overflow=False).w == -1
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"'auto', or call ipu_optim\.expose_overflow"):
+        train(sgd(1, loss_scale="dynamic"), [[1]], mode, dtype=tf.float16, expose_overflow=False)
 
 
 def test_expose_overflow_keeps_the_rest_of_set_all():
@@ -257,14 +258,24 @@ def test_a_rate_taken_for_the_loss_is_refused(mode):
         train(sgd(0.1), [[1]], mode, extra=[np.float32([0.1])], returns=lambda loss, rate: (rate, loss))
 
 
-def test_a_loss_per_example_is_reported(mode):
-    with pytest.warns(ipu_optim.ConfigWarning, match="Take its mean"):
-        assert train(sgd(1), [[1]], mode, returns=lambda loss: tf.stack([loss, loss])).w == -2
+@pytest.mark.parametrize(("reduction", "expected"), [("mean", -3), ("sum", -12)])
+def test_a_loss_per_example(reduction, expected, mode):
+    assert train(sgd(1, reduction=reduction), [[1]], mode, returns=lambda loss: loss * [1, 2, 3, 6]).w == expected
 
 
-def test_exclusions_that_match_nothing_are_reported():
-    with pytest.warns(ipu_optim.ConfigWarning, match="'bais'.* matches none .* dense/bias"):
-        train(sgd(1, weight_decay=0.1, exclude_from_weight_decay="bais"), [[1]], "graph", names=["dense/bias"])
+def test_a_loss_of_unknown_shape_is_averaged():
+    weight, optimizer = tf.Variable(0.0), sgd(1).optimizer()
+    tf.function(lambda x: [optimizer.minimize(lambda: weight * x)][:0], input_signature=[tf.TensorSpec(None)])([1.0, 5])
+    assert weight.numpy() == -3
+
+
+def test_a_registered_compute_gradients_is_refused(scratch_registry):
+    class Clipping(tf.compat.v1.train.GradientDescentOptimizer):
+        def compute_gradients(self, *args, **kwargs):
+            return [(tf.clip_by_value(g, -1, 1), w) for g, w in super().compute_gradients(*args, **kwargs)]
+
+    with pytest.raises(ConfigError, match="overrides compute_gradients"):
+        updated(ipu_optim.register("clipping")(lambda rate: Clipping(rate))(1), {"w": 0}, [{"w": 10}])
 
 
 @pytest.mark.parametrize("rate", [lambda: 0.1, lambda step: 0.1 if step < 1 else 0.01])
@@ -292,12 +303,31 @@ def test_a_rate_that_is_not_finite_is_skipped(source, mode, skipping):
     assert (result.metrics["skipped_steps"], result.metrics["loss_scale"]) == (2, 8)
 
 
-def test_each_pattern_that_matches_nothing_is_reported():
-    function = ipu_optim.lamb(1, exclude_from_weight_decay=["layer_norm", "bias"], exclude_from_layer_adaptation="beta")
-    with pytest.warns(ipu_optim.ConfigWarning) as caught:
-        train(function, [[1], [1]], "graph", names=["LayerNorm/gamma", "dense/bias"])
-    reported = {str(w.message).partition(" matches")[0] for w in caught if w.category is ipu_optim.ConfigWarning}
-    assert reported == {"exclude_from_weight_decay: 'layer_norm'", "exclude_from_layer_adaptation: 'beta'"}
+def decayed(names, **options):
+    """Return which weights decay."""
+    _, (values,) = updated(
+        ipu_optim.lamb(1, weight_decay=1, **options), dict.fromkeys(names, 1), [dict.fromkeys(names, 0)]
+    )
+    return [name for name, value in zip(names, values) if value != 1]
+
+
+@pytest.mark.parametrize("key", ["exclude_from_weight_decay", "exclude_from_layer_adaptation"])
+def test_an_exclusion_that_matches_nothing_is_refused(key):
+    with pytest.raises(ConfigError, match=rf"^{key}: .*'bais'.* matches none .* dense/bias"):
+        decayed(["dense/bias"], **{key: "bais"})
+
+
+@pytest.mark.filterwarnings("error::ipu_optim.ConfigWarning")
+def test_patterns_that_need_not_match():
+    names, waiting = ["dense/kernel", "LayerNorm/gamma"], tf.Variable(0.0, name="second_model/offset")
+    assert decayed(names, exclude_from_weight_decay=["layer_norm", "LayerNorm", "bias"]) == names[:1]
+    assert decayed(names, exclude_from_weight_decay=["bais", "(?!)"]) == names
+    assert decayed(names, exclude_from_weight_decay=waiting.name) == names
+
+
+def test_a_near_miss_beside_a_pattern_that_matches_is_reported():
+    with pytest.warns(ipu_optim.ConfigWarning, match="'layer_norm' matches none .* meant for LayerNorm/gamma"):
+        decayed(["LayerNorm/gamma", "dense/bias"], exclude_from_weight_decay=["layer_norm", "bias"])
 
 
 @pytest.mark.parametrize("key", ["exclude_from_weight_decay", "exclude_from_layer_adaptation", "var_list"])
@@ -311,3 +341,10 @@ def test_a_pattern_that_backtracks_is_named(key, monkeypatch):
 def test_a_pattern_that_only_might_backtrack_works():
     function = sgd(1, weight_decay=1, exclude_from_weight_decay=r"^(\w+/)+bias$")
     assert train(function, [[0], [0]], "graph", initial=[1, 1], names=["a/b/kernel", "a/b/bias"]).weights == [0, 1]
+
+
+def test_statistics_that_come_as_gradients_are_refused():
+    start, gradients = {"norm/gamma": 0, "norm/moving_mean": 0}, [{"norm/gamma": 1, "norm/moving_mean": 2}]
+    with pytest.raises(ConfigError, match="norm/moving_mean has a gradient"):
+        updated(sgd(1), start, gradients)
+    assert updated(sgd(1, var_list="norm"), start, gradients)[1] == [[-1, -2]]

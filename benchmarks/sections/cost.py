@@ -8,17 +8,19 @@ import ipu_optim
 from benchmarks import emitted, workloads
 from benchmarks.timing import Effort, Table
 
+_NO_COPY = {"master_weights": False}
+_PURE = {**_NO_COPY, "gradient_dtype": "float16"}
 _VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
     "dynamic scale and clip_norm": ("float32", {"loss_scale": "dynamic", "clip_norm": 1}),
     "a weight output": ("float32", {"outputs": ("loss", "weight")}),
     "moving_average": ("float32", {"moving_average": 0.999}),
     "float16 weights": ("float16", {}),
-    "float16 weights and master_weights": ("float16", {"master_weights": True}),
-    "float16 weights and state_dtype": ("float16", {"state_dtype": "float16"}),
-    "float16 weights and gradient_dtype": ("float16", {"gradient_dtype": "float16"}),
+    "float16 weights and no master_weights": ("float16", _NO_COPY),
+    "the same, with a float16 m": ("float16", {**_NO_COPY, "state_dtype": {"m": "float16"}}),
+    "float16 weights and gradient_dtype, and no master_weights": ("float16", _PURE),
     "the same, with an auto scale, clip_norm and a weight output": (
         "float16",
-        {"gradient_dtype": "float16", "loss_scale": "auto", "clip_norm": 1, "outputs": ("loss", "weight")},
+        {**_PURE, "loss_scale": "auto", "clip_norm": 1, "outputs": ("loss", "weight")},
     ),
 }
 

@@ -109,6 +109,7 @@ def _program(model: Model, case: Case) -> Callable[[], float]:
         gradient_accumulation_count=work.count,
         loss_scale=128,
         gradient_dtype=case.gradient_dtype,
+        master_weights=False,
     )
     strategy = ipu.ipu_strategy.IPUStrategy()
     with strategy.scope():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import types
 import weakref
@@ -92,6 +93,14 @@ class SavedObject:
         """Give a value to a variable other than the one that it was saved from."""
         with tf.init_scope():
             assigned = variable.assign(self.read(name), read_value=False)
+            if not tf.executing_eagerly():
+                self._checkpoint.new_restore_ops([assigned])
+
+    def clear(self, variable: tf.Variable) -> None:
+        """Restore a variable that the checkpoint lacks as zeros, so that `assert_consumed` does not miss it."""
+        with tf.init_scope(), contextlib.suppress(ReferenceError):  # Nobody may hold the restore's status any more.
+            assigned = variable.assign(tf.zeros(variable.shape, variable.dtype), read_value=False)
+            self._checkpoint.object_by_proto_id[-id(variable)] = variable
             if not tf.executing_eagerly():
                 self._checkpoint.new_restore_ops([assigned])
 

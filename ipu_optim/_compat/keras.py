@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping
 
 import tensorflow as tf
 
@@ -85,22 +85,17 @@ def revived_variables(optimizer: Any, child: str) -> dict[str, tf.Variable]:
     return {name: v for name, v in vars(holder).items() if isinstance(v, tf.Variable)} if holder else {}
 
 
-def tell_optimizer_after(kind: type, *methods: str) -> None:
-    """After these methods of a Keras 2 model, call `_after_model_call` on its optimizer, if that is of this kind.
-
-    Keras 2 itself tells an optimizer of the older family neither that `fit` has ended, nor that weights were saved.
-    """
-
-    def tell(name: str, signature: inspect.Signature, proceed: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        result = proceed(model, *args, **kwargs)
-        if isinstance(getattr(model, "optimizer", None), kind):
-            model.optimizer._after_model_call(name, signature.bind(model, *args, **kwargs).arguments)
-        return result
-
+def intercept_models(method: str, handler: Callable[..., Any]) -> None:
+    """Send a method's calls on every kind of model to `handler(signature, proceed, model, *args, **kwargs)`."""
     in_graph_mode = [cls for cls in keras.Model.__subclasses__() if cls.__module__.endswith("training_v1")]
-    for cls in [keras.Model, *in_graph_mode]:
-        for name in set(methods).intersection(vars(cls)):
-            intercept(cls, name, functools.partial(tell, name, inspect.signature(vars(cls)[name])))
+    for cls in [keras.Model, *(cls for cls in in_graph_mode if method in vars(cls))]:
+        intercept(cls, method, functools.partial(handler, inspect.signature(getattr(cls, method))))
+
+
+def session() -> Any:
+    """Return the session in which Keras 2 runs in graph mode, and None in eager mode."""
+    eager = tf.compat.v1.executing_eagerly_outside_functions()
+    return None if eager else inspect.getmodule(keras.backend.get_value).get_session()  # type: ignore[union-attr]
 
 
 def saves_weights_alone(arguments: Mapping[str, Any]) -> bool:

@@ -16,14 +16,16 @@ from tensorflow.python.training.saving import saveable_object
 from ipu_optim._compat.variables import alias
 
 
-def restore_from_if_absent(variable: tf.Variable, older: tf.Variable, suffix: str) -> tf.Variable:
-    """Let a `Saver` fill a graph's variable from `older`, if no name in a checkpoint ends as this one's does.
+def restore_from_if_absent(variable: tf.Variable, older: str, mark: str, *, as_zero: bool = False) -> tf.Variable:
+    """Let a `Saver` fill a graph's variable from the tensor named `older`, if a checkpoint's index lacks `mark`.
+
+    With `as_zero` the variable is then cleared instead, and `older` is any tensor of its dtype.
 
     Returns the object to list for a `Saver` in the variable's place, as the graph's collection does from now on.
     """
     entry = alias(variable, cls=_with_substitute(variable.__class__))
     entry.specs = [saveable_object.SaveSpec(variable.read_value, "", variable.op.name, variable.dtype, variable.device)]
-    entry.substitute, entry.suffix = older.op.name, suffix
+    entry.substitute, entry.mark, entry.as_zero = older, mark, as_zero
     listed = variable.graph.get_collection_ref(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)
     listed[:] = [entry if each is variable else each for each in listed]
     return entry
@@ -41,6 +43,8 @@ class _Substitutable(saveable_object.SaveableObject):
         with tf.device(value.device):
             # No op lists a checkpoint's names. Its index is not compressed, and shortens only their beginnings.
             index = tf.io.read_file(prefix + ".index")
-            present = tf.strings.regex_full_match(index, rf"\C*{re.escape(self.suffix)}\C*")
+            present = tf.strings.regex_full_match(index, rf"\C*{re.escape(self.mark)}\C*")
             value.op._update_input(1, tf.where(tf.equal(names, self.op.name) & ~present, self.substitute, names))
+            if self.as_zero:
+                value = tf.where(present, value, tf.zeros(self.shape, self.dtype))
         return self.assign(value, read_value=False)

@@ -19,7 +19,7 @@ def look_around(options: Options, *, in_pipeline: bool = False, in_keras: bool =
     accumulation = target.accumulation(callers) or (targets.Accumulation() if in_pipeline else None)
     accumulation = accumulation and accumulation._replace(by_keras=in_keras)
     around = Surroundings(target, accumulation, callers.scale_the_loss(), callers.synchronous_replicas())
-    if around.wrapper_scales and options.loss_scale != 1:
+    if around.wrapper_scales and options.scales_loss:
         message = (
             "loss_scale is not used: the mixed-precision wrapper around this optimizer scales the loss itself. "
             "Set the scale on that wrapper, or turn its scaling off."

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any, Iterable
 
 import tensorflow as tf
 
 from ipu_optim import _compat
 from ipu_optim.adapters.door import look_around
-from ipu_optim.errors import ConfigWarning
 from ipu_optim.step import applying, gradients, variables
 from ipu_optim.step.readings import Supplied
 from ipu_optim.step.state import OptimizerState
@@ -44,6 +42,9 @@ class StepOptimizer(tf.compat.v1.train.Optimizer):
             pairs = super().compute_gradients(self._scaled(loss, around), weights, *args, **kwargs)
             if self._in_pipeline and var_list is not self._options.var_list:
                 pairs = gradients.without_unused(pairs, self._options)
+        self._state.step().used_scales.bind(
+            [_compat.unwrap(weight) for gradient, weight in pairs if gradient is not None]
+        )
         if self._options.weighted:
             pairs.append(self._weight_pair(around))
         if around.synchronous_replicas:
@@ -74,10 +75,6 @@ class StepOptimizer(tf.compat.v1.train.Optimizer):
             return applying.apply_gradients(self._state, grads_and_vars, self._supplied, global_step, around)
 
     def _scaled(self, loss: tf.Tensor, around: Surroundings) -> tf.Tensor:
-        is_scalar = tf.TensorShape(getattr(loss, "shape", ())).num_elements() in (1, None)
-        if not is_scalar and self._options.reduction != "sum":
-            message = f"A loss of shape {loss.shape} is summed, so the update grows with the batch. Take its mean."
-            warnings.warn(message, ConfigWarning, stacklevel=3)
         return self._state.step().scale_loss(loss, self._supplied.get("weight"), wrapper_scales=around.wrapper_scales)
 
     def _weight_pair(self, around: Surroundings) -> tuple[tf.Tensor, tf.Variable]:

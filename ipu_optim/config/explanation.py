@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import warnings
 from typing import Any, Iterator, NamedTuple, Optional, Tuple
 
 import tensorflow as tf
 
 from ipu_optim import registry, schema
-from ipu_optim.config.dialects._shared import MAY_MATCH_NOTHING
 from ipu_optim.config.document import lookup, normalize_key
 from ipu_optim.config.loading import Loaded
 from ipu_optim.config.section import Origin
@@ -72,7 +70,7 @@ def order_of_step(function: OptimizerFunction) -> list[tuple[str, str]]:
         if dynamic
         else _amount(options, "loss_scale")
     )
-    scaled = bool(dynamic) or options.loss_scale != 1
+    scaled = options.scales_loss
     count = options.gradient_accumulation_count
     combined = "weighted mean" if options.weighted else options.reduction
     accumulated = f"the {combined} of {_counted(count, 'micro-batch', 'es')}" if count else "as the pipeline does"
@@ -156,14 +154,10 @@ def state_bytes(function: OptimizerFunction, dtype: str, group: Group | None = N
     """Return each slot's bytes per parameter, measured by building the update for one matrix of this dtype."""
     spec = spec_of(function).of(group)
     config, relevant = spec.to_config(), ("state_dtype", "master_weights", "moving_average", "weight_decay")
-    kept = {key: config[key] for key in (*relevant, *spec.own_values) if key in config}
-    for key, patterns in spec.patterns.items():  # This matrix is not the user's model.
-        if key in kept:
-            kept[key] = [*patterns, MAY_MATCH_NOTHING]
+    kept = {key: config[key] for key in (*relevant, *spec.own_values) if key in config and key not in spec.patterns}
     probe = registry.get(spec.algorithm.name)(1.0, **kept)
     size = 512  # Large enough for an algorithm to factor its state.
-    with tf.Graph().as_default(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* matches none of the weights")  # This matrix is not the user's model.
+    with tf.Graph().as_default():
         weight = tf.Variable(tf.zeros([size, size], dtype), name="weight")
         probe.optimizer().apply_gradients([(tf.ones_like(weight), weight)])
     slots = {name: probe.get_slot(weight, name) for name in probe.get_slot_names()}

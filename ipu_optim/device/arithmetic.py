@@ -41,6 +41,11 @@ class Behaviour(NamedTuple):
     def has_traps(self) -> bool:
         return self.inv or self.div0 or self.oflo
 
+    @property
+    def rounds_updates(self) -> bool:
+        """Whether the update of a float16 weight, which is the same on all replicas, is rounded stochastically."""
+        return self.rounding(override=None, identical=True, all_reduce=False) is not Rounding.NEAREST
+
     def rounding(self, *, override: bool | None, identical: bool, all_reduce: bool) -> Rounding:
         """Say how one op rounds.
 

@@ -58,3 +58,17 @@ def quotient(numerator: tf.Tensor, denominator: tf.Tensor) -> tf.Tensor:
 def trust_ratio(weight_norm: tf.Tensor, update_norm: tf.Tensor, ratio: tf.Tensor) -> tf.Tensor:
     """Return `ratio`, or 1 where either norm is zero."""
     return tf.where(tf.logical_and(weight_norm > 0, update_norm > 0), ratio, 1.0)
+
+
+def tiny_roots(floor: float, *slots: str, least: str = "1e-6") -> dict[tuple[str, str], str]:
+    """Say which slots of squares float16 cannot hold, if an update divides by their root plus about `floor`."""
+    reason = (
+        f"it holds no root below 6e-8, which would change the steps of tiny gradients. Set epsilon to {least} or more, "
+        "or give state_dtype as a mapping that leaves this slot out."
+    )
+    return {(slot, "float16"): reason for slot in slots if floor < 1e-6}
+
+
+def scale_free(slot: str) -> dict[tuple[str, str], str]:
+    """Say that float16 cannot hold a slot whose size the update ignores, and whose tiniest values therefore count."""
+    return {(slot, "float16"): "the update goes by its direction however small it is. Keep this slot in float32."}

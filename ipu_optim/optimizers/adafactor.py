@@ -7,7 +7,7 @@ from typing import Any, Optional, Sequence
 import tensorflow as tf
 from typing_extensions import Literal
 
-from ipu_optim.optimizers._shared import decay_of, is_set
+from ipu_optim.optimizers._shared import decay_of, is_set, tiny_roots
 from ipu_optim.registry import register
 from ipu_optim.schema import Count, NonNegative, Positive
 from ipu_optim.spec.changing import ChangingFraction, ChangingNumber
@@ -106,6 +106,7 @@ def adafactor(
         {**slots, "momentum": Slot()} if has_momentum else slots,
         squares=tuple(slots),
         scalars={"t": (1.0, lambda scalars: scalars["t"] + 1)},
+        unfit=tiny_roots(epsilon**0.5, *slots, least="1e-12"),
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from ipu_optim.optimizers._shared import quotient
+from ipu_optim.optimizers._shared import quotient, tiny_roots
 from ipu_optim.registry import register
 from ipu_optim.schema import NonNegative
 from ipu_optim.step.rule import Parameter, UpdateRule
@@ -25,4 +25,6 @@ def adagrad(
         total = total + tf.square(w.gradient)
         return w.value - learning_rate * quotient(w.gradient, tf.sqrt(total) + epsilon), total
 
-    return UpdateRule("Adagrad", update, {"sum_of_squares": initial_accumulator_value}, squares=("sum_of_squares",))
+    slots = {"sum_of_squares": initial_accumulator_value}
+    unfit = tiny_roots(initial_accumulator_value**0.5 + epsilon, *slots)
+    return UpdateRule("Adagrad", update, slots, squares=tuple(slots), unfit=unfit)

@@ -6,7 +6,7 @@ from typing import Sequence
 
 import tensorflow as tf
 
-from ipu_optim.optimizers._shared import beta1_power, beta_powers, decay_of, is_set, moments, plus_decay
+from ipu_optim.optimizers._shared import beta1_power, beta_powers, decay_of, is_set, moments, plus_decay, tiny_roots
 from ipu_optim.registry import register
 from ipu_optim.schema import Fraction, Positive
 from ipu_optim.spec.changing import ChangingFraction, ChangingNumber
@@ -128,4 +128,5 @@ def _adam(
         squares=("v", "vhat"),
         scalars=beta_powers(beta1, beta2) if bias_correction else None,
         kernel=None if amsgrad or is_set(weight_decay) else kernel,
+        unfit=tiny_roots(epsilon, "v", "vhat"),
     )

@@ -14,6 +14,8 @@ from ipu_optim.optimizers._shared import (
     moments,
     plus_decay,
     quotient,
+    scale_free,
+    tiny_roots,
     trust_ratio,
 )
 from ipu_optim.registry import register
@@ -76,4 +78,11 @@ def lamb(
         return w.value - step(w, u), m, v
 
     scalars = beta_powers(beta1, beta2) if bias_correction else None
-    return UpdateRule("LAMB", update, {"m": 0.0, "v": 0.0}, squares=("v",), scalars=scalars)
+    return UpdateRule(
+        "LAMB",
+        update,
+        {"m": 0.0, "v": 0.0},
+        squares=("v",),
+        scalars=scalars,
+        unfit={**scale_free("m"), **tiny_roots(epsilon, "v")},
+    )

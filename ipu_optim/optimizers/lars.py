@@ -7,7 +7,7 @@ from typing import Optional, Sequence
 import tensorflow as tf
 from typing_extensions import Literal
 
-from ipu_optim.optimizers._shared import decay_of, plus_decay, quotient, trust_ratio
+from ipu_optim.optimizers._shared import decay_of, plus_decay, quotient, scale_free, trust_ratio
 from ipu_optim.registry import register
 from ipu_optim.schema import NonNegative, Patterns, Positive, refuse
 from ipu_optim.spec.changing import ChangingFraction, ChangingNumber
@@ -64,4 +64,4 @@ def lars(
         step = u + momentum * accumulator if nesterov else accumulator
         return w.value - (step if rate_in_momentum else adapted(step, w, decay)), accumulator
 
-    return UpdateRule("LARS", update, {"momentum": 0.0})
+    return UpdateRule("LARS", update, {"momentum": 0.0}, unfit=None if rate_in_momentum else scale_free("momentum"))

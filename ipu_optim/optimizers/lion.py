@@ -6,7 +6,7 @@ from typing import Sequence
 
 import tensorflow as tf
 
-from ipu_optim.optimizers._shared import decay_of, plus_decay
+from ipu_optim.optimizers._shared import decay_of, plus_decay, scale_free
 from ipu_optim.registry import register
 from ipu_optim.schema import Fraction
 from ipu_optim.spec.changing import ChangingFraction, ChangingNumber
@@ -35,4 +35,4 @@ def lion(
         step = plus_decay(direction, w, decay_of(w, weight_decay, exclude_from_weight_decay))
         return w.value - learning_rate * step, beta2 * m + (1 - beta2) * w.gradient
 
-    return UpdateRule("Lion", update, {"m": 0.0})
+    return UpdateRule("Lion", update, {"m": 0.0}, unfit=scale_free("m"))

@@ -8,7 +8,7 @@ import msgspec
 import tensorflow as tf
 from typing_extensions import Annotated, Literal
 
-from ipu_optim.optimizers._shared import beta1_power, beta_powers, decay_of, moments, plus_decay
+from ipu_optim.optimizers._shared import beta1_power, beta_powers, decay_of, moments, plus_decay, tiny_roots
 from ipu_optim.registry import register
 from ipu_optim.schema import Fraction, NonNegative, Positive
 from ipu_optim.spec.changing import ChangingFraction, ChangingNumber
@@ -72,7 +72,9 @@ def muon(
     of_matrices = Slot(shape=lambda shape: shape if len(shape) == 2 else None)
     of_others = Slot(shape=lambda shape: None if len(shape) == 2 else shape)
     slots = {"momentum": of_matrices, "m": of_others, "v": of_others}
-    return UpdateRule("Muon", update, slots, squares=("v",), scalars=beta_powers(beta1, beta2))
+    return UpdateRule(
+        "Muon", update, slots, squares=("v",), scalars=beta_powers(beta1, beta2), unfit=tiny_roots(epsilon, "v")
+    )
 
 
 def _orthogonalized(x: tf.Tensor, iterations: int) -> tf.Tensor:

@@ -6,7 +6,7 @@ from typing import Optional
 
 import tensorflow as tf
 
-from ipu_optim.optimizers._shared import beta1_power, beta_powers, moments
+from ipu_optim.optimizers._shared import beta1_power, beta_powers, moments, tiny_roots
 from ipu_optim.registry import register
 from ipu_optim.schema import Fraction, Positive
 from ipu_optim.spec.changing import ChangingFraction
@@ -51,4 +51,6 @@ def nadam(
         scalars["t"] = (1.0, lambda s: s["t"] + 1)
         scalars["momentum_product"] = (1.0, lambda s: s["momentum_product"] * momentum_at(s["t"]))
     update = scheduled if momentum_decay else constant
-    return UpdateRule("Nadam", update, {"m": 0.0, "v": 0.0}, squares=("v",), scalars=scalars)
+    return UpdateRule(
+        "Nadam", update, {"m": 0.0, "v": 0.0}, squares=("v",), scalars=scalars, unfit=tiny_roots(epsilon, "v")
+    )

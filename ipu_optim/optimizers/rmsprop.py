@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+
 import tensorflow as tf
 
-from ipu_optim.optimizers._shared import is_set
+from ipu_optim.optimizers._shared import is_set, tiny_roots
 from ipu_optim.registry import register
 from ipu_optim.schema import Fraction, NonNegative, Positive
 from ipu_optim.spec.changing import ChangingFraction
@@ -48,4 +50,8 @@ def rmsprop(
             step = state["momentum"] = momentum * state["momentum"] + step
         return (w.value - (step if rate_in_momentum else learning_rate * step), *state.values())
 
-    return UpdateRule("RMSProp", update, slots, squares=("rms",))
+    unfit = tiny_roots(epsilon**0.5, "rms", least="1e-12") if epsilon_inside_root else tiny_roots(epsilon, "rms")
+    if centered:
+        reason = "centered takes the difference of rms and mg, which 16 bits lose. Keep both in float32."
+        unfit.update(dict.fromkeys(itertools.product(("rms", "mg"), ("float16", "bfloat16")), reason))
+    return UpdateRule("RMSProp", update, slots, squares=("rms",), unfit=unfit)

@@ -6,7 +6,7 @@ from typing import Sequence
 
 import tensorflow as tf
 
-from ipu_optim.optimizers._shared import decay_of, plus_decay, quotient
+from ipu_optim.optimizers._shared import decay_of, plus_decay, quotient, tiny_roots
 from ipu_optim.registry import register
 from ipu_optim.schema import Fraction, NonNegative, Positive
 from ipu_optim.spec.changing import ChangingFraction, ChangingNumber
@@ -63,4 +63,11 @@ def schedule_free_adamw(
         "largest_rate": (0.0, largest_rate),
         "total_importance": (0.0, total_importance),
     }
-    return UpdateRule("ScheduleFreeAdamW", update, {OFFSET: 0.0, "v": 0.0}, squares=("v",), scalars=scalars)
+    return UpdateRule(
+        "ScheduleFreeAdamW",
+        update,
+        {OFFSET: 0.0, "v": 0.0},
+        squares=("v",),
+        scalars=scalars,
+        unfit=tiny_roots(epsilon, "v"),
+    )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Mapping
+from typing import Any, Mapping, Optional
 
 import msgspec
 import tensorflow as tf
@@ -27,13 +27,17 @@ class DynamicLossScale(schema.Settings):
     growth_interval: Count = option(2000, "How many finite updates in a row make it grow.")
     growth_factor: Annotated[float, msgspec.Meta(gt=1)] = option(2.0, "What it then grows by.")
     backoff_factor: Annotated[float, msgspec.Meta(gt=0, lt=1)] = option(0.5, "What an overflow shrinks it by.")
-    minimum: Scale = option(1.0, "Its floor.")
+    minimum: Optional[Scale] = option(None, "Its floor. Unset, it is 1, or 2**-12 with a weight output.")
     maximum: Scale = option(2.0**24, "Its ceiling.")
 
     def __post_init__(self) -> None:
-        if not self.minimum <= self.initial <= self.maximum:
-            bounds = f"minimum ({self.minimum:g}) and maximum ({self.maximum:g})"
+        if not (self.minimum or 0) <= self.initial <= self.maximum:
+            bounds = f"minimum ({self.floor(weighted=False):g}) and maximum ({self.maximum:g})"
             schema.refuse("loss_scale.initial", self.initial, f"set it between {bounds}.")
+
+    def floor(self, *, weighted: bool) -> float:
+        """A `weighted` loss is multiplied by its number of tokens, which the scale may have to undo."""
+        return self.minimum or min(self.initial, 2.0**-12 if weighted else 1.0)
 
     def advance(self, scale: tf.Tensor, streak: tf.Tensor, finite: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Return the next scale, and the next count of finite updates since the scale last changed."""
@@ -43,7 +47,7 @@ class DynamicLossScale(schema.Settings):
 
     def _moved(self, scale: tf.Tensor, fits: tf.Tensor, grow: tf.Tensor) -> tf.Tensor:
         factor = tf.where(fits, tf.where(grow, self.growth_factor, 1.0), self.backoff_factor)
-        return tf.clip_by_value(scale * factor, self.minimum, self.maximum)
+        return tf.minimum(scale * factor, self.maximum)
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ class AutoLossScale(DynamicLossScale):
     growth_interval: Count = option(8, "How many updates in a row with room to spare make it grow.")
     backoff_factor: Annotated[float, msgspec.Meta(gt=0, lt=1)] = option(0.5, "What it shrinks by without that room.")
     maximum: Scale = option(2.0**15, "Its ceiling.")
-    edge: Positive = option(2.0**13, "An element of the scaled mean gradient is large above this magnitude.")
+    edge: Positive = option(2.0**13, "An element of the scaled gradients' sum is large above this magnitude.")
     share: Fraction = option(1e-5, "There is no room if more than this share of the elements are large.")
     overflow_wait: Steps = option(500, "After an overflow that was seen, how many more updates until it grows.")
 
@@ -69,7 +73,9 @@ class AutoLossScale(DynamicLossScale):
         return self._moved(scale, calm, grow), tf.where(grow, 0, streak)
 
 
-def parse_loss_scale(key: str, value: Any) -> float | DynamicLossScale | changing.Changing:
+def parse_loss_scale(key: str, value: Any) -> float | DynamicLossScale | changing.Changing | None:
+    if value is None:
+        return None
     if isinstance(value, str) and value.strip().lower() in ("dynamic", "auto"):
         value = {"mode": value}
     if isinstance(value, Mapping) and "schedule" not in value:

@@ -98,10 +98,11 @@ class Options(schema.Settings):
         accepts="_Output | Sequence[_Output | None]",
     )
     loss_scale: Any = option(
-        1.0,
-        "A number, a variable, a function of the step or a schedule; or dynamic, auto, or the options of either.",
+        None,
+        "A number, a variable, a function of the step or a schedule; or dynamic, auto, or the options of either. "
+        "Unset, it is 1, or auto under Keras's mixed_float16.",
         parser=parse_loss_scale,
-        accepts=f"{changing.ACCEPTS} | Literal['dynamic', 'auto']",
+        accepts=f"{changing.ACCEPTS} | Literal['dynamic', 'auto'] | None",
     )
     skip_nonfinite: Optional[bool] = option(
         None, "Skip an update whose gradients or rate are not finite. On with a dynamic or auto scale, else off."
@@ -138,7 +139,9 @@ class Options(schema.Settings):
     l2_regularization: Any = changing.option(
         0.0, "Add this times each weight to its true gradient, besides any weight_decay.", NonNegative
     )
-    master_weights: bool = option(False, "Keep a float32 copy of 16-bit weights, so that small updates add up.")
+    master_weights: Optional[bool] = option(
+        None, "Keep a float32 copy of 16-bit weights. On, unless the IPU is configured to round stochastically."
+    )
     state_dtype: Any = option(
         "float32",
         "How the optimizer's state is stored: a dtype, or one per slot name.",
@@ -197,6 +200,10 @@ class Options(schema.Settings):
     def rate_is_foreign(self) -> bool:
         """Whether the rate comes from the user's code, and so was not checked with the options."""
         return not isinstance(self.learning_rate, (float, schedules.Schedule))
+
+    @property
+    def scales_loss(self) -> bool:
+        return self.loss_scale not in (None, 1)
 
     @property
     def dynamic_scale(self) -> DynamicLossScale | None:

@@ -49,6 +49,10 @@ class Spec:
         return [self.algorithm, *sorted(others, key=lambda algorithm: algorithm.name)]
 
     @property
+    def option_names(self) -> set[str]:
+        return {option.name for option in self.algorithm.all_options}
+
+    @property
     def label(self) -> str:
         """Names the algorithms, as checkpoints do."""
         return "+".join(algorithm.name for algorithm in self.algorithms)

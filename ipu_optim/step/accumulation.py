@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import tensorflow as tf
 
 from ipu_optim import _compat, schema
-from ipu_optim.errors import IpuWarning
+from ipu_optim.errors import ConfigError
 from ipu_optim.spec.options import Options
 from ipu_optim.step.gradients import Gradients
 from ipu_optim.targets import Accumulation
@@ -55,15 +54,15 @@ def for_exchange(gradients: Gradients, options: Options, how: Accumulation) -> t
     return gradients._replace(values=values), multiple(how)
 
 
-def warn_of_sums(outside: Accumulation, dtypes: set[tf.DType]) -> None:
-    """`dtypes` are those of the accumulators."""
-    if outside.method != "SUM" or (not tf.is_tensor(outside.count) and outside.count == 1):
-        return
-    if tf.float16 in dtypes:
+def check_accumulators(options: Options, outside: Accumulation, dtypes: set[tf.DType]) -> None:
+    """Refuse float16 sums whose overflow nothing would see or prevent. `dtypes` are those of the accumulators."""
+    sums = outside.method == "SUM" and (tf.is_tensor(outside.count) or outside.count != 1)
+    if sums and tf.float16 in dtypes and options.reduction == "mean" and not options.dynamic_scale:
         fix = f"Accumulate in float32, or as a running mean, which gradient_dtype='float16' asks for. {_FIX}"
-        message = "Micro-batches are summed in float16 accumulators, which overflow long before their mean would. "
-        message += _SUMS_IN_KERAS if outside.by_keras else fix
-        warnings.warn(message, IpuWarning, stacklevel=2)
+        raise ConfigError(
+            "Micro-batches are summed in float16 accumulators, which overflow long before their mean would. "
+            f"{_SUMS_IN_KERAS if outside.by_keras else fix} With loss_scale='auto', the sums are kept in range."
+        )
 
 
 def _number(count: Any) -> Any:

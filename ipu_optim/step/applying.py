@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable
+from typing import Any, Iterable, Sequence
 
 import tensorflow as tf
 
@@ -27,13 +27,15 @@ def apply_gradients(
     given = gradients.collected(pairs, options, step.carrier)
     if outside:
         dtypes = {gradient.dtype for gradient, _ in pairs if gradient is not None}
-        accumulation.warn_of_sums(outside, dtypes)
+        accumulation.check_accumulators(options, outside, dtypes)
+    else:
+        given = given._replace(scale=step.used_scales.take(given.weights))
     count = 1 if outside else options.gradient_accumulation_count or 1
     synchronous = around.synchronous_replicas
     engine = replicas.current(around.target, synchronous, given.weights, step.counters.metrics["applied_steps"])
     if isinstance(engine, parameter_servers.ServerReplicas):
         _check_parameter_servers(step, supplied, count, bool(synchronous))
-    steps = {id(s): s for s in map(_compat.unwrap, (options.global_step, global_step)) if s is not None}
+    steps = {id(s): s for s in _steps(step, global_step)}
     # Synchronous workers wait for their step to advance, so it also counts updates that are skipped.
     clock = steps.pop(id(global_step)) if synchronous else None
     setting = Setting(around, engine, list(steps.values()))
@@ -46,7 +48,9 @@ def apply_gradients(
         values, total, outputs = tensors
         ours = given._replace(values=values, total=total[0] if total else None)
         step.parts_for(weights, around.target, outside)
+        step.grouping.check_state_dtypes()
         if call:
+            ours = ours._replace(examples=outputs.pop("examples", None))
             return step.windows.add(call, ours, around, lambda sums: step.apply(sums, outputs, setting))
         with tf.control_dependencies(accumulation.check_count(options, outside) if outside else []):
             return step.apply(ours._replace(idle=()), outputs, setting)
@@ -66,18 +70,43 @@ def apply_gradients(
         return clock.assign_add(1, read_value=False)
 
 
+def apply_pending(
+    state: OptimizerState, weights: Sequence[tf.Variable], supplied: Supplied, steps: tf.Variable, around: Surroundings
+) -> tf.Operation:
+    """Make an update from what the windows of these weights hold, which is less than a full count but not nothing."""
+    step = state.step()
+    engine = replicas.current(around.target, None, weights, step.counters.metrics["applied_steps"])
+    call, setting = (
+        step.windows.plan(gradients.Gradients([], [], None, weights)),
+        Setting(around, engine, _steps(step, steps)),
+    )
+
+    def update(outputs: Supplied) -> tf.Operation:
+        step.parts_for(call.weights, around.target)
+        return step.windows.close(call, lambda sums: step.apply(sums, outputs, setting))
+
+    if isinstance(engine, strategy.StrategyReplicas):
+        return strategy.update_once(update, dict(supplied), [*call.weights, *setting.global_steps])
+    return update(supplied)
+
+
+def _steps(step: Step, global_step: tf.Variable | None) -> list[tf.Variable]:
+    """Return the user's counters of updates, each once."""
+    return list(
+        {id(s): s for s in map(_compat.unwrap, (step.options.global_step, global_step)) if s is not None}.values()
+    )
+
+
 def _check_parameter_servers(step: Step, supplied: Supplied, count: int, synchronous: bool) -> None:
     if count > 1:
         problem = "workers would share the sums on the parameter servers. Use a larger batch, or more workers."
         schema.refuse("gradient_accumulation_count", count, problem)
-    if not (isinstance(step.options.loss_scale, float) or synchronous):
+    if not (isinstance(step.options.loss_scale or 1.0, float) or synchronous):
         problem = (
             "an asynchronous worker's gradients may have been scaled before another changed the scale. "
             "Use a fixed scale with skip_nonfinite, or SyncReplicasOptimizer."
         )
-        schema.refuse(
-            "loss_scale", "dynamic" if step.options.dynamic_scale else schema.plain(step.options.loss_scale), problem
-        )
+        schema.refuse("loss_scale", schema.plain(step.options.loss_scale) or "dynamic", problem)
     if synchronous and set(supplied) - {"weight"}:
         problem = "the update runs in the chief's background thread, away from any batch. Use a schedule."
         schema.refuse("outputs", step.options.outputs, problem)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from typing import Iterator, Mapping
 
 import tensorflow as tf
@@ -11,7 +10,7 @@ from typing_extensions import TypeAlias
 
 from ipu_optim import _compat, schema
 from ipu_optim.device.numbers import FLOAT_TYPES
-from ipu_optim.errors import ConfigError, ConfigWarning, suggest
+from ipu_optim.errors import ConfigError, suggest
 from ipu_optim.spec.specification import Spec
 from ipu_optim.step import rule as rules
 from ipu_optim.step.rule import UpdateRule
@@ -20,10 +19,18 @@ from ipu_optim.targets import Target
 Optimizer: TypeAlias = tf.compat.v1.train.Optimizer
 
 
-def build(spec: Spec, rate: tf.Tensor, changing: Mapping[str, tf.Tensor], target: Target) -> Optimizer:
-    """Return the optimizer for these values, set up for the precision that the options ask for."""
+def build(
+    spec: Spec, rate: tf.Tensor, changing: Mapping[str, tf.Tensor], target: Target, updates: tf.Variable
+) -> Optimizer:
+    """Return the optimizer for these values, set up for the precision that the options ask for.
+
+    `updates` counts those that were applied.
+    """
     optimizer = _call_builder(spec, rate, changing)
-    (_set_up_rule if isinstance(optimizer, UpdateRule) else _set_up_stock)(optimizer, spec, target)
+    if isinstance(optimizer, UpdateRule):
+        _set_up_rule(optimizer, spec, target, updates)
+    else:
+        _set_up_stock(optimizer, spec, target)
     return optimizer
 
 
@@ -80,7 +87,7 @@ def _call_builder(spec: Spec, rate: tf.Tensor, changing: Mapping[str, tf.Tensor]
     return optimizer
 
 
-def _set_up_rule(rule: UpdateRule, spec: Spec, target: Target) -> None:
+def _set_up_rule(rule: UpdateRule, spec: Spec, target: Target, updates: tf.Variable) -> None:
     slots, chosen = rules.declared_slots(rule), spec.options.state_dtype
     usual, named = (chosen, {}) if isinstance(chosen, str) else ("float32", chosen)
     for name in set(named) - set(slots):
@@ -89,7 +96,7 @@ def _set_up_rule(rule: UpdateRule, spec: Spec, target: Target) -> None:
     dtypes = {name: named.get(name) or slot.dtype or usual for name, slot in slots.items()}
     for dtype in set(dtypes.values()) - set(FLOAT_TYPES) if target.is_ipu else ():
         schema.refuse("state_dtype", dtype, "an IPU has no such type. Use float16 or float32.")
-    rules.set_up(rule, dtypes, target.outlined if spec.options.outline_updates else None)
+    rules.set_up(rule, dtypes, target.outlined if spec.options.outline_updates else None, updates)
 
 
 def _set_up_stock(optimizer: Optimizer, spec: Spec, target: Target) -> None:
@@ -105,8 +112,11 @@ def _set_up_stock(optimizer: Optimizer, spec: Spec, target: Target) -> None:
             schema.refuse("outline_updates", True, problem)
         _compat.wrap_weight_update(optimizer, lambda apply: _outlined(apply, target))
     if type(optimizer).compute_gradients.__qualname__.split(".")[0] not in ("Optimizer", "IpuOptimizer"):
-        message = f"The compute_gradients of {name!r} is never called. Move its work to apply_gradients."
-        warnings.warn(message, ConfigWarning, stacklevel=2)
+        raise ConfigError(
+            f"{name} overrides compute_gradients, which the step never calls. Move its work to apply_gradients, or "
+            "use the options clip_norm, clip_tensor_norm and clip_value.",
+            key="optimizer",
+        )
 
 
 def _outlined(apply: _compat.WeightUpdate, target: Target) -> _compat.WeightUpdate:

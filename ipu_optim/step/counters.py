@@ -48,7 +48,7 @@ class Counters:
         options, scale = self._options, self._options.loss_scale
         if isinstance(scale, Changing):
             return scale.on_device(self.metrics["applied_steps"] + options.first_step)
-        return self.metrics["loss_scale"].read_value() if options.dynamic_scale else scale
+        return self.metrics["loss_scale"].read_value() if options.dynamic_scale else scale or 1.0
 
     def count(
         self, applied: tf.Tensor | None, reports: Mapping[str, Any], steps: Sequence[tf.Variable], target: Target
@@ -81,6 +81,7 @@ class Counters:
             new = auto.steer(scale, streak, True if finite is None else finite, *sizes)
         else:
             new = dynamic.advance(scale, streak, finite)
+        new = tf.maximum(new[0], dynamic.floor(weighted=self._options.weighted)), new[1]
         if informative is not None:
             new = tf.where(informative, new[0], scale), tf.where(informative, new[1], streak)
         return [self.metrics["loss_scale"].assign(new[0]), self._finite_streak.assign(new[1])]
@@ -90,7 +91,7 @@ def _first_scale(options: Options) -> float:
     scale = options.loss_scale
     if isinstance(scale, Changing):
         return 1.0 if scale.is_foreign else float(scale.on_host(options.first_step))
-    return float(scale.initial if options.dynamic_scale else scale)
+    return float(scale.initial if options.dynamic_scale else scale or 1.0)
 
 
 _STALLED = (

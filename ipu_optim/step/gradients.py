@@ -22,6 +22,10 @@ class Gradients(NamedTuple):
     """With a `weight` output, the total of those weights."""
     idle: Sequence[tf.Variable] = ()
     """Of a micro-batch, the weights that came with None. Of a window, those of `weights` that may have had none."""
+    scale: tf.Tensor | None = None
+    """The loss scale at which they were taken, unless that is sure to be the current one."""
+    examples: tf.Tensor | None = None
+    """How many a micro-batch has, where that is known and may vary."""
 
 
 def collected(grads_and_vars: Iterable[tuple[Any, Any]], options: Options, carrier: tf.Variable | None) -> Gradients:

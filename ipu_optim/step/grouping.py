@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any, NamedTuple, Sequence
 
 import tensorflow as tf
 
-from ipu_optim.errors import ConfigWarning
+from ipu_optim.errors import ConfigError
 from ipu_optim.spec.groups import Group
 from ipu_optim.spec.specification import Spec
-from ipu_optim.step import patterns, variables
+from ipu_optim.step import patterns, unmatched, variables
 from ipu_optim.step.ages import Ages
 from ipu_optim.step.store import Store
 from ipu_optim.step.update import Update
@@ -31,7 +30,7 @@ class Part(NamedTuple):
 
 class Grouping:
     def __init__(self, spec: Spec, store: Store) -> None:
-        self._spec, self._groups = spec, spec.options.groups
+        self._spec, self._groups, self._store = spec, spec.options.groups, store
         self._weights: dict[int, tf.Variable] = {}
         self._splits: dict[tuple[int, ...], dict[Group | None, list[int]]] = {}
         self._offered: dict[int, tf.Variable] = {}
@@ -57,7 +56,6 @@ class Grouping:
             self._splits[key] = positions = _positions(weights, self._groups)
             self._group_of.update((key[i], group) for group in positions for i in positions[group])
             self._weights.update(zip(key, weights))
-            self._check_patterns()
         return [
             Part(
                 group,
@@ -67,36 +65,35 @@ class Grouping:
             for group, positions in self._splits[key].items()
         ]
 
-    def warn_of_unmatched(self, weights: Sequence[tf.Variable]) -> None:
-        """Warn of groups that take none of the weights that have trained so far, with these."""
-        if not self._groups or self._offered.keys() >= set(map(id, weights)):
+    def check_patterns(self, weights: Sequence[tf.Variable]) -> None:
+        """Refuse patterns and groups that fit none of the weights that have trained so far, with these."""
+        if self._offered.keys() >= set(map(id, weights)):
             return
-        self._offered.update((id(weight), weight) for weight in weights)
-        weights = list(self._offered.values())
+        offered = {**self._offered, **{id(weight): weight for weight in weights}}
+        weights, known = list(offered.values()), [*offered.values(), *self._store.variables()]
         taken, names = _positions(weights, self._groups), [variables.name_of(weight) for weight in weights]
+        for key, given in self._spec.patterns.items():
+            unmatched.check(key, given, names, known)
         for group in self._groups:
-            if group in taken:
-                patterns.warn_of_unmatched(f"{group.key}.match", group.patterns, names)
-                continue
-            if any(_fits(weight, group) for weight in weights):
-                problem = "matches only weights that earlier groups have taken. A weight goes to the first that fits."
-            else:
-                problem = f"matches none of the weights that train, such as {', '.join(names[:5])}."
-            warnings.warn(f"{group.title} {problem}", ConfigWarning, stacklevel=2)
+            if group not in taken and any(_fits(weight, group) for weight in weights):
+                problem = "matches only weights that earlier groups have taken. Move it up, or remove it."
+                raise ConfigError(f"{group.title} {problem}", key=f"{group.key}.match")
+            if len(group.patterns) == len(group.match):
+                unmatched.check(f"{group.key}.match", group.patterns, names, known)
+            own = [names[position] for position in taken.get(group, ())]
+            for key, given in self._spec.of(group).patterns.items():
+                if own and key in group.stated:
+                    unmatched.check(f"{group.key}.{key}", given, own, known)
+        self._offered = offered
+
+    def check_state_dtypes(self) -> None:
+        for update in self._updates.values():
+            update.check_state_dtypes()
 
     def _is_grouped(self, weight: tf.Variable) -> bool:
         return (
             self._group_of[id(weight)] if id(weight) in self._group_of else group_of(weight, self._groups)
         ) is not None
-
-    def _check_patterns(self) -> None:
-        """The factory's patterns are held against all weights, and those that a group sets against its own."""
-        for group in (None, *self._groups):
-            own = [w for key, w in self._weights.items() if group is None or self._group_of[key] is group]
-            for key, given in self._spec.of(group).patterns.items():
-                if own and (group is None or key in group.stated):
-                    names = [variables.name_of(weight) for weight in own]
-                    patterns.warn_of_unmatched(f"{group.key}.{key}" if group else key, given, names)
 
 
 def group_of(weight: tf.Variable, groups: Sequence[Group]) -> Group | None:

@@ -6,11 +6,8 @@ import contextlib
 
 import tensorflow as tf
 
+from ipu_optim.step import narrowing
 from ipu_optim.targets import Target
-
-_EXPONENT = 0x7F80_0000
-_STEPS = {tf.float16: (2.0**-10, 2.0**-24), tf.bfloat16: (2.0**-7, 0.0)}
-"""The distance between neighbouring values: as a share of the power of two below them, and at its least."""
 
 
 def current(master: tf.Variable, weight: tf.Variable) -> tf.Tensor:
@@ -20,9 +17,7 @@ def current(master: tf.Variable, weight: tf.Variable) -> tf.Tensor:
     weight is either of the two 16-bit values around it.
     """
     kept, value = master.read_value(), tf.cast(weight, tf.float32)
-    power_below = tf.bitcast(tf.bitwise.bitwise_and(tf.bitcast(kept, tf.int32), _EXPONENT), tf.float32)
-    share, least = _STEPS[weight.dtype.base_dtype]
-    return tf.where(tf.abs(kept - value) < tf.maximum(power_below * share, least), kept, value)
+    return tf.where(tf.abs(kept - value) < narrowing.spacing(kept, weight.dtype), kept, value)
 
 
 def store(copy: tf.Variable, weight: tf.Variable, target: Target, *, lasting: bool) -> None:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Iterable, Sequence
 
 import regex
 
 from ipu_optim import schema
-from ipu_optim.errors import ConfigWarning
 
 _SECONDS = 1.5
 """An innocent pattern can backtrack for years on a long name. Unlike `re`, `regex` can stop such a search."""
@@ -21,13 +19,6 @@ def matches(name: str, patterns: Iterable[str], key: str = "pattern") -> bool:
 
 def matching(names: Sequence[str], pattern: str, key: str) -> list[str]:
     return [name for name in names if matches(name, [pattern], key)]
-
-
-def warn_of_unmatched(key: str, patterns: Iterable[str], names: Sequence[str]) -> None:
-    for pattern in patterns:
-        if not matching(names, pattern, key):
-            message = f"{key}: {pattern!r} matches none of the weights, such as {', '.join(names[:5])}."
-            warnings.warn(message, ConfigWarning, stacklevel=2)
 
 
 def _is_found(pattern: str, text: str, key: str) -> bool:

@@ -12,6 +12,8 @@ from ipu_optim.spec import catalog
 from ipu_optim.spec.options import Options
 from ipu_optim.spec.specification import Spec
 from ipu_optim.step import building, moving_average, update, windows
+from ipu_optim.step.counters import is_group_report
+from ipu_optim.step.handing_out import CHECKSUM
 from ipu_optim.step.store import PER_WEIGHT
 
 
@@ -19,6 +21,16 @@ def algorithm_slots(names: Iterable[str]) -> set[str]:
     """Leave out the slots that the step keeps for itself."""
     steps = (update.MASTER, moving_average.SLOT, *windows.SLOTS.values())
     return {name for name in names if name not in steps and not name.endswith(PER_WEIGHT)}
+
+
+def only_informs(name: str) -> bool:
+    """Whether a scalar comes and goes with options that may change between two parts of a run, such as clipping."""
+    return is_group_report(name) or name in ("gradient_norm", "consecutive_skipped_steps", "finite_streak")
+
+
+def may_be_absent(name: str) -> bool:
+    """Whether zeros can stand for a scalar or a slot. A float32 copy then starts from its weight."""
+    return only_informs(name) or name in (update.MASTER, CHECKSUM, windows.EXAMPLES, windows.EXAMPLES + PER_WEIGHT)
 
 
 def unfit(spec: Spec, saved: _compat.SavedObject, slots: Collection[str]) -> set[str]:

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from ipu_optim import _compat
 from ipu_optim.spec.slots import Slot
-from ipu_optim.step import variables
+from ipu_optim.step import narrowing, variables
 from ipu_optim.step.patterns import matches
 
 Scalars = Mapping[str, tf.Tensor]
@@ -42,6 +42,7 @@ class UpdateRule(_compat.DenseOptimizer):
             the current values to the next one. A weight that joins a running optimizer gets a fresh set.
         kernel: Optionally, a fused op for `update`, used where everything is float32. It takes the
             gradient, the scalars, and the handles of the weight and of its slots.
+        unfit: For a slot and a 16-bit dtype, why storing it so would give wrong updates. That is then refused.
 
     Example:
         @ipu_optim.register("signum")
@@ -59,6 +60,7 @@ class UpdateRule(_compat.DenseOptimizer):
 
     _dtypes: Mapping[str, tf.DType]
     _outline: Callable[[Any], Any] | None
+    _updates: tf.Variable | None
 
     def __init__(
         self,
@@ -69,12 +71,13 @@ class UpdateRule(_compat.DenseOptimizer):
         squares: Collection[str] = (),
         scalars: Mapping[str, tuple[float, Callable[[Scalars], tf.Tensor]]] | None = None,
         kernel: Callable[..., tf.Operation] | None = None,
+        unfit: Mapping[tuple[str, str], str] | None = None,
     ) -> None:
         super().__init__(use_locking=False, name=name)
         self._update, self._kernel, self._squares = update, kernel, squares
         self._declared = {key: s if isinstance(s, Slot) else Slot(s) for key, s in (slots or {}).items()}
-        self._scalar_rules = dict(scalars or {})
-        set_up(self, {key: slot.dtype or "float32" for key, slot in self._declared.items()}, outline=None)
+        self._scalar_rules, self._unfit = dict(scalars or {}), dict(unfit or {})
+        set_up(self, {key: slot.dtype or "float32" for key, slot in self._declared.items()}, outline=None, updates=None)
 
     def _stores_root(self, slot: str) -> bool:
         return slot in self._squares and self._dtypes[slot] == tf.float16
@@ -91,6 +94,10 @@ class UpdateRule(_compat.DenseOptimizer):
 
     def _begin_update(self) -> None:
         self._scalars = {name: variable.read_value() for name, variable in self._scalar_variables.items()}
+        if set(self._dtypes.values()) - {tf.float32}:
+            self._dither = (
+                tf.constant(0.5) if self._updates is None else narrowing.dither_at(self._updates.read_value())
+            )
 
     def _update_weight(self, gradient: tf.Tensor, weight: tf.Variable) -> tf.Operation:
         slots = {name: self.get_slot(weight, name) for name in self._declared}
@@ -111,10 +118,14 @@ class UpdateRule(_compat.DenseOptimizer):
                 raise TypeError(f"{self.get_name()}: update must return a tuple of the weight and each slot.")
             state = {name: x for name, x in zip(slots, new[1:]) if name in kept}
             state = {name: tf.sqrt(x) if self._stores_root(name) else x for name, x in state.items()}
-            return [tf.cast(new[0], value.dtype), *(_narrowed(x, self._dtypes[name]) for name, x in state.items())]
+            return [tf.cast(new[0], value.dtype), *(self._to_store(name, x, wide[name]) for name, x in state.items())]
 
         values = (self._outline(update) if self._outline else update)(gradient, *(v.read_value() for v in stored))
         return tf.group([v.assign(value, read_value=False) for v, value in zip(stored, values)])
+
+    def _to_store(self, slot: str, new: tf.Tensor, old: tf.Tensor) -> tf.Tensor:
+        dtype = self._dtypes[slot]
+        return tf.cast(new, dtype) if dtype == tf.float32 else narrowing.narrowed(new, old, self._dither, dtype)
 
     def _end_update(self) -> list[tf.Operation]:
         return [
@@ -127,12 +138,19 @@ def declared_slots(rule: UpdateRule) -> Mapping[str, Slot]:
     return rule._declared
 
 
+def unfit_slots(rule: UpdateRule) -> dict[str, tuple[str, str]]:
+    """Return the dtype and the reason, for each slot that some weight has in a dtype which does not suit it."""
+    stored = {slot: rule._dtypes[slot].name for slot in rule.get_slot_names()}
+    return {slot: (dtype, rule._unfit[slot, dtype]) for slot, dtype in stored.items() if (slot, dtype) in rule._unfit}
+
+
 def has_scalars(rule: UpdateRule) -> bool:
     return bool(rule._scalar_rules)
 
 
-def set_up(rule: UpdateRule, dtypes: Mapping[str, Any], outline: Callable[[Any], Any] | None) -> None:
-    """Say how a rule stores each slot, and what wraps the update of each weight."""
+def set_up(rule: UpdateRule, dtypes: Mapping[str, Any], outline: Callable[[Any], Any] | None, updates: Any) -> None:
+    """Say how a rule stores each slot, what wraps the update of each weight, and which variable counts updates."""
+    rule._updates = updates
     rule._dtypes, rule._outline = {name: tf.as_dtype(dtype) for name, dtype in dtypes.items()}, outline
 
 
@@ -145,8 +163,3 @@ def amend(rule: UpdateRule, change: Callable[[Parameter, tf.Tensor], tf.Tensor])
         return (change(w, new[0]), *new[1:]) if isinstance(new, (tuple, list)) and new else new
 
     rule._update, rule._kernel = amended, None
-
-
-def _narrowed(state: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-    """Saturate state that float16 cannot hold: one large gradient must not leave it infinite for good."""
-    return tf.cast(tf.clip_by_value(state, dtype.min, dtype.max) if dtype == tf.float16 else state, dtype)

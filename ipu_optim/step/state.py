@@ -9,7 +9,8 @@ from typing import Any, Collection, Iterable, Mapping, Sequence
 import tensorflow as tf
 
 from ipu_optim import _compat, targets
-from ipu_optim.errors import ConfigWarning
+from ipu_optim.errors import ConfigError, ConfigWarning
+from ipu_optim.spec import rate
 from ipu_optim.spec.specification import Spec
 from ipu_optim.step import restoring, variables, windows
 from ipu_optim.step.grouping import group_of
@@ -38,6 +39,7 @@ class OptimizerState:
         self.spec, self.owner = spec, owner
         self._store = Store(functools.partial(_compat.restore_by_name, owner))
         self._steps: dict[tf.Graph | None, Step] = {}
+        self._trained: set[int] = set()
         _compat.watch_owners()  # Keras may have been imported by now, and the stages are still to come.
 
     # Making updates
@@ -50,9 +52,47 @@ class OptimizerState:
 
     def begin_training(self, weights: Sequence[tf.Variable], idle: Sequence[tf.Variable]) -> None:
         """Take note that these weights have gradients now. The `idle` ones came with None."""
-        self.step().grouping.warn_of_unmatched([*weights, *idle])
+        self.step().grouping.check_patterns([*weights, *idle])
+        if self.spec.options.var_list is None:
+            _refuse_statistics([weight for weight in weights if id(weight) not in self._trained])
+        self._check_rate_for_another_model(weights)
         self._store.release(weights)
         self.step().grouping.ages.settle(weights)
+
+    def _check_rate_for_another_model(self, weights: Sequence[tf.Variable]) -> None:
+        """A graph has a state of its own. In eager mode, a model that is built anew meets the old one's schedule."""
+        options, keys = self.spec.options, set(map(id, weights))
+        is_scheduled = options.learning_rate is not None and not isinstance(options.learning_rate, (float, tf.Variable))
+        follows_it = (
+            is_scheduled and "global_step" not in options.outputs and not any(g.has_rate for g in options.groups)
+        )
+        if follows_it and self._trained and keys.isdisjoint(self._trained) and _compat.root_graph() is None:
+            with tf.init_scope():
+                steps = int(self.step().counters.metrics["applied_steps"].numpy())
+                later = (steps + options.first_step + ahead for ahead in (0, 1, steps))
+                has_ended = steps and not any(rate.on_host(options, step) for step in later)
+            if has_ended:
+                raise ConfigError(
+                    f"This optimizer function has made {steps} updates of other weights, and its rate has fallen to 0, "
+                    "so these would not train. Call its reset() first, or give the new model a new function."
+                )
+        self._trained |= keys
+
+    def reset(self, session: Any) -> None:
+        self._store.forget_waiting_values()
+        if session:
+            with session.graph.as_default():
+                session.run([variable.initializer for variable in self._store.variables()])
+        elif _compat.root_graph() is None and set(self._steps) <= {None}:
+            variables.reset(self._store.variables())
+        elif self._steps:
+            raise ValueError("Variables in a graph have values only in a session. Pass one.")
+
+    def change_spec(self, spec: Spec) -> bool:
+        """Take other options, unless variables were made for the present ones. Returns whether that was done."""
+        if not self._steps:
+            self.spec = spec
+        return not self._steps
 
     def create(self, weights: Sequence[tf.Variable], *, accumulators: bool) -> None:
         """Create the state that the first update of these weights would."""
@@ -150,7 +190,11 @@ class OptimizerState:
         return self.scalars
 
     def begin_restore(self, saved: _compat.SavedObject) -> None:
-        saved.refused = self.before_loading(saved, set().union(*saved.slots_by_weight.values()))
+        slots = set().union(*saved.slots_by_weight.values())
+        saved.refused = self.before_loading(saved, slots)
+        self._store.clear_absent(
+            saved, lambda name: restoring.may_be_absent(name) and name not in (*saved.names, *slots)
+        )
         founders = sum(is_founder_in(slots - saved.refused) for slots in saved.slots_by_weight.values())
         if founders or any(is_late_in(slots - saved.refused) for slots in saved.slots_by_weight.values()):
             self.expect_founders(founders, f"Restore before the first update of {self.label} is built.")
@@ -200,6 +244,16 @@ class OptimizerState:
             carrier, waiting = self.step().carrier, self._store.waiting_slots()
             weights = {id(weight): weight for weight, _ in waiting if weight is not carrier}
             self.create(list(weights.values()), accumulators=any(name in windows.SLOTS.values() for _, name in waiting))
+
+
+def _refuse_statistics(weights: Sequence[tf.Variable]) -> None:
+    """The batch norms of Graphcore's CNNs hand their statistics to their own optimizer as if they were gradients."""
+    for name in map(variables.name_of, weights):
+        if name.rpartition("/")[2] in ("moving_mean", "moving_variance"):
+            raise ConfigError(
+                f"{name} has a gradient, and would be trained as a weight. Use a stock batch norm layer. If it is a "
+                "weight after all, say what trains with var_list."
+            )
 
 
 def is_late_in(slots: Collection[str]) -> bool:

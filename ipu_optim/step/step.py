@@ -16,6 +16,7 @@ from ipu_optim.step.measuring import Measures
 from ipu_optim.step.readings import Reading, Readings, Supplied
 from ipu_optim.step.store import Store
 from ipu_optim.step.surroundings import Surroundings
+from ipu_optim.step.used_scales import UsedScales
 from ipu_optim.step.windows import CARRIER, Windows
 from ipu_optim.targets import Accumulation, Target, skipping
 
@@ -40,16 +41,23 @@ class Step:
         # gradients, so each count is passed as the gradient of this dummy variable.
         self.carrier = store.scalar(CARRIER) if options.weighted else None
         self.windows = Windows(options, store, self.counters, self.carrier)
-        self.changes_loss = options.weighted or options.loss_scale != 1
+        self.changes_loss = options.weighted or options.scales_loss
         self.has_seen_loss = False
+        self.used_scales = UsedScales()
 
     def scale_loss(self, loss: tf.Tensor, weight: Any = None, *, wrapper_scales: bool = False) -> tf.Tensor:
         """Return what to differentiate for one micro-batch."""
         self.has_seen_loss = True
+        loss = tf.convert_to_tensor(loss)
+        if self.options.reduction == "mean" and loss.shape.num_elements() != 1:  # A gradient would be of its sum.
+            loss = tf.reduce_mean(tf.cast(loss, tf.float32))
         if weight is not None:
             loss = tf.cast(loss, tf.float32) * tf.stop_gradient(tf.cast(weight, tf.float32))
-        if self.options.loss_scale != 1 and not wrapper_scales:
-            loss = tf.cast(loss, tf.float32) * self.counters.loss_scale()
+        if self.options.scales_loss and not wrapper_scales:
+            scale = self.counters.loss_scale()
+            if tf.is_tensor(scale):
+                self.used_scales.note(scale)
+            loss = tf.cast(loss, tf.float32) * scale
         return loss
 
     def parts_for(
@@ -78,13 +86,14 @@ class Step:
 
         # Unscale: so far only a factor, which waits for the clipping factor to save a pass over the gradients.
         scale = 1.0 if around.wrapper_scales else self.counters.loss_scale()
+        used_scale = scale if gradients.scale is None else gradients.scale
         if options.weighted:
             *values, total = values
             informative = tf.not_equal(total, 0.0)
             divisor = tf.where(informative, total, 1.0)  # An IPU may be set to stop at a division by 0.
         else:
             divisor, informative = accumulation.divisor(options, how), None
-        factor = shrunk_by / (scale * divisor)
+        factor = shrunk_by / (used_scale * divisor)
 
         # Check. The norm is finite only if every element is, on every replica.
         measures = Measures(parts, readings, values, factor, target)
@@ -104,7 +113,7 @@ class Step:
         if not options.dynamic_scale:  # A checkpoint may have brought another run's scale.
             reports["loss_scale"] = scale
         rescales = options.dynamic_scale and not around.wrapper_scales
-        sizes = self._steering(measures, accumulation.multiple(how) / shrunk_by, target) if rescales else []
+        sizes = self._steering(measures, how, shrunk_by, setting) if rescales else []
         if rescales and modest is not None:
             informative = _all_of(informative, modest | ~tf.math.is_finite(norm))
         with tf.control_dependencies([*done, *sizes, *filter(tf.is_tensor, reports.values())]):
@@ -123,13 +132,17 @@ class Step:
         condition = applied if reading.started is None else _all_of(applied, reading.started)
         return update() if condition is None else target.only_if(condition, update, part.function.captured_inputs)
 
-    def _steering(self, measures: Measures, multiple: Any, target: Target) -> list[tf.Tensor]:
-        """Return what a scale goes by besides overflow. The gradients are `multiple` times the scaled mean."""
+    def _steering(self, measures: Measures, how: Accumulation, shrunk_by: Any, setting: Setting) -> list[tf.Tensor]:
+        """Return what a scale goes by besides overflow."""
         auto = self.options.auto_scale
         if not auto:
-            target.require_visible_overflow()
+            setting.around.target.require_visible_overflow()
             return []
-        return [measures.share_above(auto.edge * multiple), self.counters.metrics["applied_steps"].read_value()]
+        # The edge is held against the sum over micro-batches and replicas. In their mean, one that saturates is lost.
+        share_of_sum = accumulation.multiple(how) / (
+            shrunk_by * tf.cast(how.count, tf.float32) * setting.engine.count()
+        )
+        return [measures.share_above(auto.edge * share_of_sum), self.counters.metrics["applied_steps"].read_value()]
 
     def _sparing_the_idle(self, update: Callable[[], tf.Tensor], gradients: Gradients) -> Callable[[], tf.Tensor]:
         """A weight that had no gradient in a whole window keeps its value and its state."""

@@ -32,6 +32,7 @@ class Store:
         """Under a mirrored strategy, format 1 stored the algorithm's slots among the scalars, by these names."""
         self._waiting_scalars: dict[str, _compat.SavedValue] = {}
         self._waiting_slots: dict[tuple[int, str], _compat.SavedValue] = {}
+        self._on_adopting: Callable[[str, tf.Variable], None] | None = None
 
     def scalar(self, name: str, value: float = 0, dtype: tf.DType = tf.float32) -> tf.Variable:
         """Return the step's scalar of this name, which is created once per graph."""
@@ -54,13 +55,27 @@ class Store:
             graph = _compat.graph_of(own)
             if graph and name in self._scalars_by_graph.get(graph, {}):  # Format 1 has only the shared ones.
                 self._for_savers[id(own)] = _compat.restore_from_if_absent(
-                    own, self._scalars_by_graph[graph][name], PER_WEIGHT
+                    own, self._scalars_by_graph[graph][name].op.name, PER_WEIGHT
                 )
         return self.slots_of(weight)[name + PER_WEIGHT]
+
+    def allow_absent_master(self, weight: tf.Variable, master: str, others: Iterable[str]) -> None:
+        """Let a `Saver` open a checkpoint in which this weight has no float32 copy, and slots named after itself."""
+        slots, graph = self.slots_of(weight), _compat.graph_of(weight)
+        if graph is None or id(slots[master]) in self._for_savers:
+            return
+        # The index has a name without the start that it shares with the one before, and then 8, 1 for float32.
+        mark, scale = f"{master[1:]}\x08\x01", self._scalars_by_graph[graph]["loss_scale"].op.name
+        self._for_savers[id(slots[master])] = _compat.restore_from_if_absent(slots[master], scale, mark, as_zero=True)
+        for slot in (slots[name] for name in others if name in slots):
+            older = "/".join(slot.op.name.rsplit(f"/{master}/", 1))
+            self._for_savers[id(slot)] = _compat.restore_from_if_absent(slot, older, mark)
 
     def adopt(self, name: str, variable: tf.Variable) -> tf.Variable:
         self.scalars[name] = self._scalars_by_graph.setdefault(_compat.graph_of(variable), {})[name] = variable
         self._on_new_scalar(name, variable)
+        if self._on_adopting:
+            self._on_adopting(name, variable)
         if name in self._waiting_scalars:
             self._waiting_scalars.pop(name).restore_into(variable)
         return variable
@@ -68,6 +83,8 @@ class Store:
     def adopt_slot(self, weight: tf.Variable, name: str, slot: tf.Variable) -> None:
         self._weights[id(weight)] = weight
         self._slots.setdefault(id(weight), {})[name] = slot
+        if self._on_adopting:
+            self._on_adopting(name, slot)
         if (id(weight), name) in self._waiting_slots:
             self._waiting_slots.pop((id(weight), name)).restore_into(slot)
 
@@ -120,6 +137,22 @@ class Store:
         elif self._waiting_slots.get((id(weight), name), value).origin.order <= value.origin.order:
             # A weight that is created after two restores gets its slots from the later one first.
             self._weights[id(weight)], self._waiting_slots[id(weight), name] = weight, value
+
+    def clear_absent(self, saved: _compat.SavedObject, is_absent: Callable[[str], bool]) -> None:
+        """Restore the variables of some names as zeros, now and as they are created."""
+
+        def clear(name: str, variable: tf.Variable) -> None:
+            if is_absent(name) and _compat.graph_of(variable) is graph:
+                saved.clear(variable)
+
+        graph, self._on_adopting = _compat.root_graph(), clear
+        for variables_by_name in (self.scalars, *self._slots.values()):
+            for name, variable in variables_by_name.items():
+                clear(name, variable)
+
+    def forget_waiting_values(self) -> None:
+        self._waiting_scalars.clear()
+        self._waiting_slots.clear()
 
     @property
     def has_waiting_values(self) -> bool:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from typing import Any, Callable, Mapping, Sequence
 
 import tensorflow as tf
 
-from ipu_optim import _compat
-from ipu_optim.errors import ConfigWarning
+from ipu_optim import _compat, schema
+from ipu_optim.errors import ConfigError
 from ipu_optim.spec.specification import Spec
 from ipu_optim.step import building, clipping, master_weights, moving_average, rule, variables, windows
 from ipu_optim.step.ages import Ages
@@ -36,6 +35,7 @@ class Update:
         self._first_optimizer: Any = None
         self._first_weights: set[int] = set()
         self._other_state: dict[str, tf.Variable] = {}
+        self._with_master: set[int] = set()
 
     def function_for(self, weights: Sequence[tf.Variable], target: Target, *, scales: bool) -> Any:
         """Return a concrete function of the rate, a factor, the options that change, and the gradients.
@@ -44,7 +44,9 @@ class Update:
         if need be.
         """
         late = [weight for weight in weights if self._ages.is_late(weight)]
-        key = (type(target), scales, tuple(map(id, weights)), tuple(map(id, late)))
+        self._with_master.update(id(weight) for weight in weights if self._needs_master(weight, target))
+        masters = frozenset(self._with_master.intersection(map(id, weights)))
+        key = (type(target), scales, tuple(map(id, weights)), tuple(map(id, late)), masters)
         if key not in self._functions:
             self._ages.settle(late)
             self._first_weights = self._first_weights or set(map(id, weights))
@@ -94,26 +96,39 @@ class Update:
                 if constraint:
                     copy.assign(tf.cast(constraint(copy.read_value()), copy.dtype), read_value=False)
                 if copy is not weight:
-                    master_weights.store(copy, weight, target, lasting=self._options.master_weights)
+                    master_weights.store(copy, weight, target, lasting=id(weight) in self._with_master)
             self._advance(averages, weights, copies)
             # Still with any strategy hidden, under which an optimizer would look its slots up by other keys.
             self._adopt(optimizer, weights, copies, created)
         # A group has such state to itself, so only those who join the group later are too young for it.
         young = set(map(id, weights)) - self._first_weights if self._prefix else any(map(self._ages.is_late, weights))
         if young and not building.updates_each_weight_alone(optimizer):
-            self._warn_of_shared_scalars()
+            self._refuse_shared_scalars()
 
-    def _warn_of_shared_scalars(self) -> None:
+    def _refuse_shared_scalars(self) -> None:
         shared = [name for name, variable in self._other_state.items() if not variable.shape.rank and "/" not in name]
         if shared:
-            message = (
+            raise ConfigError(
                 f"{self._spec.algorithm.name} overrides apply_gradients, so weights that join it later cannot get "
-                f"their own {', '.join(shared)}, and their first steps may be too large. Give them another function."
+                f"their own {', '.join(shared)}, and their first steps would be too large. Give them another function."
             )
-            warnings.warn(message, ConfigWarning, stacklevel=2)
+
+    def _needs_master(self, weight: tf.Variable, target: Target) -> bool:
+        if weight.dtype == tf.float32 or self._options.master_weights is not None:
+            return weight.dtype != tf.float32 and bool(self._options.master_weights)
+        return weight.dtype != tf.float16 or not target.rounds_stochastically()
+
+    def check_state_dtypes(self) -> None:
+        """Refuse to train with state that 16 bits cannot hold. Loading such state is no fault, so this is apart."""
+        unfit = rule.unfit_slots(self._first_optimizer) if isinstance(self._first_optimizer, UpdateRule) else {}
+        for slot, (dtype, reason) in unfit.items():
+            problem = f"{self._spec.algorithm.name} cannot keep {slot} in {dtype}: {reason}"
+            schema.refuse("state_dtype", self._options.state_dtype, problem)
 
     def _optimizer(self, rate: tf.Tensor, changing: Mapping[str, tf.Tensor], target: Target) -> building.Optimizer:
-        optimizer = building.build(self._spec, rate, changing, target)
+        optimizer = building.build(
+            self._spec, rate, changing, target, self._store.scalar("applied_steps", dtype=tf.int32)
+        )
         self._first_optimizer = self._first_optimizer or optimizer
         _compat.share_state(self._first_optimizer, optimizer)
         return optimizer
@@ -149,7 +164,7 @@ class Update:
 
     def _updated_copy(self, weight: tf.Variable, computes_in_float32: bool) -> tf.Variable:
         """Return the variable that the optimizer updates: the weight, or a float32 copy of it."""
-        keep = self._options.master_weights
+        keep = id(weight) in self._with_master
         if weight.dtype == tf.float32 or (computes_in_float32 and not keep):
             return weight
         master = self._store.slot(weight, MASTER)
@@ -195,6 +210,9 @@ class Update:
                 if slot is not None:
                     self._store.adopt_slot(weight, name, slot)
                     slots[id(slot)] = weight, name
+        for weight, copy in zip(weights, copies):
+            if copy is not weight and isinstance(optimizer, UpdateRule):
+                self._store.allow_absent_master(weight, MASTER, optimizer.get_slot_names())
         for name, variable in created:
             if id(variable) in slots:
                 self._store.note_former_name(name, *slots[id(variable)])

@@ -15,6 +15,7 @@ from ipu_optim.step import patterns
 from ipu_optim.targets import strategy_device
 
 MASTER_SUFFIX = "/master"
+_INITIAL = "_ipu_optim_initial_value"
 
 
 def name_of(variable: tf.Variable) -> str:
@@ -115,11 +116,19 @@ def creating_state() -> Iterator[list[tuple[str, tf.Variable]]]:
             if strategy:
                 stack.enter_context(tf.device(ipu or strategy.extended.parameter_devices[0]))
             variable = next_creator(**{**kwargs, "trainable": False, "use_resource": True})
+        setattr(variable, _INITIAL, value if callable(value) else kwargs["initial_value"])
         created.append((kwargs.get("name") or "variable", variable))
         return variable
 
     with _compat.sole_variable_creator(creator):
         yield created
+
+
+def reset(state: Sequence[tf.Variable]) -> None:
+    """Give eager variables that `creating_state` made their first values again."""
+    for variable in state:
+        value = getattr(variable, _INITIAL)
+        variable.assign(tf.convert_to_tensor(value() if callable(value) else value, variable.dtype))
 
 
 def create(name: str, value: Any = 0, dtype: tf.DType = tf.float32, like: Any = None) -> tf.Variable:

@@ -9,9 +9,10 @@ another model's update, changes the count or the scale before it is full.
 
 from __future__ import annotations
 
+import functools
 import warnings
 from dataclasses import dataclass, field
-from typing import Any, Callable, Iterable, NamedTuple, Sequence
+from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence
 
 import tensorflow as tf
 
@@ -25,10 +26,10 @@ from ipu_optim.step.surroundings import Surroundings
 
 SLOTS = {"float32": "micro_batch_sum", "float16": "micro_batch_mean"}
 """What holds a weight's gradients in each `gradient_dtype`. Below, both are called sums."""
-SEEN, CARRIER = "micro_batches", "weight"
-BOOKKEEPING = tuple(name + PER_WEIGHT for name in (SEEN, "loss_scale", CARRIER))
+SEEN, CARRIER, EXAMPLES = "micro_batches", "weight", "window_examples"
+BOOKKEEPING = tuple(name + PER_WEIGHT for name in (SEEN, "loss_scale", CARRIER, EXAMPLES))
 """The scalars of each window but the first, which are slots of one of its weights."""
-NAMES = (*SLOTS.values(), SEEN, *BOOKKEEPING)
+NAMES = (*SLOTS.values(), SEEN, EXAMPLES, *BOOKKEEPING)
 
 
 @dataclass(eq=False)
@@ -37,6 +38,8 @@ class _Window:
     scale: tf.Variable
     """That of its sums. For the first window it is the metric `loss_scale`, which format 1 stores already."""
     total: tf.Variable | None
+    examples: tf.Variable | None
+    """How many its micro-batches had together, where they are weighted by that. 0 in a checkpoint that did not say."""
     members: dict[int, tf.Variable] = field(default_factory=dict)
     traced_with: set[int] | None = None
     """The weights that every call in a graph knows of, if there is such a call. It cannot learn of later ones."""
@@ -50,6 +53,11 @@ class _Scalars(NamedTuple):
     scale: tf.Tensor | None = None
     ratio: tf.Tensor | None = None
     """The window's scale over the current one, unless they are sure to be equal."""
+    gain: tf.Tensor | None = None
+    """The window's scale over that of this call's gradients, likewise."""
+    examples: tf.Tensor | None = None
+    share: tf.Tensor | None = None
+    """That of this call's examples among the window's."""
 
 
 class Call(NamedTuple):
@@ -67,6 +75,8 @@ class Windows:
         self._window_of: dict[int, _Window] = {}
         self._restored: dict[int, tf.Variable] = {}
         self._restored_owners: set[int] = set()
+        self.counts_examples = False
+        """Whether micro-batches are weighted by their sizes. Set it before any window exists."""
 
     def resume(self, weight: tf.Variable, slot: str) -> None:
         """Take note that a saved state has this slot for this weight."""
@@ -113,7 +123,7 @@ class Windows:
         """Empty all windows, eagerly, before a restore that may not have all of their sums."""
         windows = set(self._window_of.values())
         sums = [self._sum_of(w) for window in windows for w in window.members.values() if self._has_sum(w)]
-        for variable in [*sums, *(v for window in windows for v in (window.seen, window.total) if v is not None)]:
+        for variable in [*sums, *(v for window in windows for v in _counters(window))]:
             variable.assign(tf.zeros(variable.shape, variable.dtype))
 
     def add(
@@ -122,43 +132,75 @@ class Windows:
         """Add one micro-batch, and hand the sums to `apply` if that fills the window."""
         count = self._options.gradient_accumulation_count
         given = dict(zip(map(id, gradients.weights), gradients.values))
-        after = {window: self._advanced(window, gradients.total, around) for window in call.windows}
+        after = {window: self._advanced(window, gradients, around) for window in call.windows}
         sums = [self._added(w, given.get(id(w)), after[self._window_of[id(w)]]) for w in call.weights]
         changed = [pair for window in call.windows for pair in _assignments(window, after[window])]
-        changed += [(self._sum_of(w), x) for w, x in zip(call.weights, sums) if id(w) in given or self._keeps_mean]
-
-        def close() -> tf.Tensor:
-            first = after[call.windows[0]]
-            factors = {window: self._to_nominal(after[window], first) for window in call.windows}
-            values = [_times(x, factors[self._window_of[id(w)]]) for w, x in zip(call.weights, sums)]
-            idle = [weight for weight in call.weights if id(weight) not in given]
-            closed = Gradients(call.weights, values, self._total_of(first), idle)
-            done = self._keeping_first_in_scale(call, lambda: apply(closed))
-            emptied = [v for window in call.windows for v in (window.seen, window.total) if v is not None]
-            emptied += map(self._sum_of, call.weights)
-            return _assigned([(v, tf.zeros(v.shape, v.dtype)) for v in emptied], after=[done])
-
+        all_change = self._keeps_mean or any(each.share is not None for each in after.values())
+        changed += [(self._sum_of(w), x) for w, x in zip(call.weights, sums) if id(w) in given or all_change]
+        idle = [weight for weight in call.weights if id(weight) not in given]
         full = tf.reduce_any([each.seen >= count for each in after.values()])
         with tf.control_dependencies([value for _, value in changed]):
-            return tf.group(tf.cond(around.target.assume_equal(full), close, lambda: _assigned(changed)))
+            closing = functools.partial(self._close, call, after, sums, idle, apply)
+            return tf.group(tf.cond(around.target.assume_equal(full), lambda: closing(), lambda: _assigned(changed)))
 
-    def _advanced(self, window: _Window, total: tf.Tensor | None, around: Surroundings) -> _Scalars:
+    def close(self, call: Call, apply: Callable[[Gradients], tf.Operation]) -> tf.Operation:
+        """Hand the sums to `apply` before the window is full. A weight whose sum is all zeros may have been idle."""
+        after = {window: self._as_it_is(window) for window in call.windows}
+        sums = [self._sum_of(weight).read_value() for weight in call.weights]
+        return tf.group(self._close(call, after, sums, call.weights, apply))
+
+    def _close(
+        self,
+        call: Call,
+        after: Mapping[_Window, _Scalars],
+        sums: Sequence[tf.Tensor],
+        idle: Sequence[tf.Variable],
+        apply: Callable[[Gradients], tf.Operation],
+    ) -> tf.Tensor:
+        first = after[call.windows[0]]
+        factors = {window: self._to_nominal(after[window], first) for window in call.windows}
+        values = [_times(x, factors[self._window_of[id(w)]]) for w, x in zip(call.weights, sums)]
+        closed = Gradients(call.weights, values, self._total_of(first), idle)
+        done = self._keeping_first_in_scale(call, lambda: apply(closed))
+        emptied = [*(v for window in call.windows for v in _counters(window)), *map(self._sum_of, call.weights)]
+        return _assigned([(v, tf.zeros(v.shape, v.dtype)) for v in emptied], after=[done])
+
+    def _as_it_is(self, window: _Window) -> _Scalars:
+        total = None if window.total is None else window.total.read_value()
+        return _Scalars(window.seen.read_value(), total, ratio=window.scale / self._counters.loss_scale())
+
+    def _advanced(self, window: _Window, gradients: Gradients, around: Surroundings) -> _Scalars:
         seen = window.seen.read_value()
-        after = _Scalars(seen + 1, None if window.total is None else window.total + total)
-        if around.wrapper_scales or (window is self._first and self._options.dynamic_scale):
+        after = _Scalars(seen + 1, None if window.total is None else window.total + gradients.total)
+        if window.examples is not None and gradients.examples is not None:
+            before = tf.where(window.examples > 0, window.examples, tf.cast(seen, tf.float32) * gradients.examples)
+            examples = before + gradients.examples
+            after = after._replace(examples=examples, share=tf.math.divide_no_nan(gradients.examples, examples))
+        if around.wrapper_scales:
             return after
+        if window is self._first and self._options.dynamic_scale:  # Its sums follow the current scale.
+            if gradients.scale is None or set(self._window_of.values()) == {window}:
+                return after
+            return after._replace(gain=self._counters.loss_scale() / gradients.scale)
         current = self._counters.loss_scale()
         scale = tf.where(tf.equal(seen, 0), current, window.scale)
-        return after._replace(scale=scale, ratio=scale / current)
+        ratio = scale / current
+        return after._replace(
+            scale=scale, ratio=ratio, gain=ratio if gradients.scale is None else scale / gradients.scale
+        )
 
     def _added(self, weight: tf.Variable, gradient: tf.Tensor | None, after: _Scalars) -> tf.Tensor:
-        total = self._sum_of(weight).read_value()
-        if gradient is not None and after.ratio is not None:
-            gradient = tf.cast(gradient, tf.float32) * after.ratio
-        if not self._keeps_mean:
+        total, seen = self._sum_of(weight).read_value(), tf.cast(after.seen, tf.float32)
+        if gradient is not None and after.gain is not None:
+            gradient = tf.cast(gradient, tf.float32) * after.gain
+        if not self._keeps_mean and after.share is None:
             return total if gradient is None else total + gradient
-        mean, gradient = tf.cast(total, tf.float32), 0.0 if gradient is None else tf.cast(gradient, tf.float32)
-        return tf.cast(mean + (gradient - mean) / tf.cast(after.seen, tf.float32), total.dtype)
+        gradient = 0.0 if gradient is None else tf.cast(gradient, tf.float32)
+        if not self._keeps_mean and after.share is not None:  # The sum stays `seen` times the mean over the examples.
+            return total * (seen * (1 - after.share) / tf.maximum(seen - 1, 1.0)) + gradient * (seen * after.share)
+        mean = tf.cast(total, tf.float32)
+        step = (gradient - mean) / seen if after.share is None else (gradient - mean) * after.share
+        return tf.cast(mean + step, total.dtype)
 
     def _total_of(self, after: _Scalars) -> tf.Tensor | None:
         """Return the total of a `weight` output, reduced as the gradients are."""
@@ -214,7 +256,8 @@ class Windows:
         if self._first is None:
             seen = self._counters.metrics["pending_micro_batches"] = self._store.scalar(SEEN, dtype=tf.int32)
             total = None if self._carrier is None else self._store.slot(self._carrier, SLOTS["float32"])
-            self._first = _Window(seen, self._counters.metrics["loss_scale"], total)
+            examples = self._store.scalar(EXAMPLES) if self.counts_examples else None
+            self._first = _Window(seen, self._counters.metrics["loss_scale"], total, examples)
         return self._first
 
     def _later_window(self, owner: tf.Variable) -> _Window:
@@ -222,13 +265,18 @@ class Windows:
             seen = self._store.own_scalar(owner, SEEN, 0, tf.int32)
             scale = self._store.own_scalar(owner, "loss_scale", 1, tf.float32)
             total = self._store.own_scalar(owner, CARRIER, 0, tf.float32) if self._options.weighted else None
-            self._window_of[id(owner)] = _Window(seen, scale, total, {id(owner): owner})
+            examples = self._store.own_scalar(owner, EXAMPLES, 0, tf.float32) if self.counts_examples else None
+            self._window_of[id(owner)] = _Window(seen, scale, total, examples, {id(owner): owner})
         return self._window_of[id(owner)]
 
 
 def _assignments(window: _Window, after: _Scalars) -> list[tuple[tf.Variable, tf.Tensor]]:
     pairs = (window.seen, after.seen), (window.total, after.total), (window.scale, after.scale)
-    return [(variable, value) for variable, value in pairs if value is not None]
+    return [(variable, value) for variable, value in (*pairs, (window.examples, after.examples)) if value is not None]
+
+
+def _counters(window: _Window) -> list[tf.Variable]:
+    return [variable for variable in (window.seen, window.total, window.examples) if variable is not None]
 
 
 def _times(tensor: Any, factor: tf.Tensor) -> tf.Tensor:

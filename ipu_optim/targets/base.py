@@ -12,8 +12,8 @@ from ipu_optim.backend import api
 from ipu_optim.targets import skipping
 
 HIDDEN_OVERFLOW = (
-    "A dynamic loss scale needs to see overflow, but {}. "
-    "Call ipu_optim.expose_overflow(config) on the IPUConfig before building the program."
+    "A dynamic loss scale needs to see float16 overflow, but {}. Use loss_scale='auto', or "
+    "call ipu_optim.expose_overflow(config) on the IPUConfig before building the program."
 ).format
 
 
@@ -64,7 +64,11 @@ class Target(abc.ABC):
 
     @abc.abstractmethod
     def require_visible_overflow(self) -> None:
-        """Warn if the program that is being traced runs where float16 overflow cannot be seen."""
+        """Refuse the program that is being traced, if it has float16 values whose overflow cannot be seen."""
+
+    @abc.abstractmethod
+    def rounds_stochastically(self) -> bool:
+        """Whether the update is known to run on an IPU that is configured so."""
 
     @abc.abstractmethod
     def outlined(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -104,3 +108,17 @@ class Replicated(Target):
 
     def replica_count(self) -> tf.Tensor:
         return api().cross_replica_ops.cross_replica_sum(tf.constant(1.0))
+
+
+def traces_float16() -> bool:
+    """Whether there is a float16 value in the functions that are being traced.
+
+    On the SDK a stage is a function of its own, whose outputs include what its backward pass needs.
+    """
+    graphs = [graph for graph in _compat.enclosing_graphs() if graph.building_function]
+    return any(x.dtype == tf.float16 for graph in graphs for op in graph.get_operations() for x in op.outputs)
+
+
+def under_an_ipu_strategy() -> bool:
+    """Keras creates an optimizer's state in the strategy's scope, before the program that will update it."""
+    return hasattr(tf.distribute.get_strategy(), "_device_ordinal")

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import tensorflow as tf
 
 from ipu_optim import _compat
 from ipu_optim.backend import SDK, api
+from ipu_optim.device.arithmetic import Behaviour
 from ipu_optim.device.numbers import overflow_is_visible
-from ipu_optim.errors import IpuWarning
+from ipu_optim.errors import ConfigError
 from ipu_optim.targets import overflow
-from ipu_optim.targets.base import HIDDEN_OVERFLOW, Accumulation, Replicated
+from ipu_optim.targets.base import HIDDEN_OVERFLOW, Accumulation, Replicated, traces_float16
 
 
 class Compiler(Replicated):
@@ -52,5 +52,17 @@ class Compiler(Replicated):
             configs, reason = api().config.get_ipu_config()[:1], "this IPU saturates float16 or stops at it"
         except RuntimeError:
             configs, reason = overflow.exposed(), "the IPU is not configured yet, and by default it saturates float16"
-        if not any(overflow_is_visible(config.floating_point_behaviour) for config in configs):
-            warnings.warn(HIDDEN_OVERFLOW(reason), IpuWarning, stacklevel=2)
+        if traces_float16() and not any(overflow_is_visible(config.floating_point_behaviour) for config in configs):
+            raise ConfigError(HIDDEN_OVERFLOW(reason), key="loss_scale")
+
+    def rounds_stochastically(self) -> bool:
+        return sdk_rounds_stochastically()
+
+
+def sdk_rounds_stochastically() -> bool:
+    try:
+        config = api().config.get_ipu_config()[0]
+    except RuntimeError:  # It is not configured yet.
+        return False
+    rounding = ("OFF", "ON", "REPLICA_IDENTICAL_ONLY")[config.floating_point_behaviour.esr]  # As in `config.proto`.
+    return Behaviour(esr=rounding, prng_stability=config.enable_experimental_prng_stability).rounds_updates

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from ipu_optim import _compat
-from ipu_optim.cpu._engine import accumulation, host, markers
-from ipu_optim.targets.base import HIDDEN_OVERFLOW, Accumulation, Replicated
+from ipu_optim.cpu._engine import accumulation, host, markers, program, system
+from ipu_optim.targets.base import HIDDEN_OVERFLOW, Accumulation, Replicated, traces_float16, under_an_ipu_strategy
 
 
 class Fallback(Replicated):
@@ -20,4 +20,9 @@ class Fallback(Replicated):
         return host.warn(message, value)
 
     def require_visible_overflow(self) -> None:
-        markers.declare(warn_if_overflow_is_hidden=HIDDEN_OVERFLOW("this IPU saturates float16 or stops at it"))
+        if traces_float16():
+            markers.declare(needs_visible_overflow=HIDDEN_OVERFLOW("this IPU saturates float16 or stops at it"))
+
+    def rounds_stochastically(self) -> bool:
+        on_the_device = program.is_tracing() or under_an_ipu_strategy()
+        return bool(on_the_device and system.state.configuration and system.state.behaviour.rounds_updates)

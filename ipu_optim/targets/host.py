@@ -8,7 +8,8 @@ from typing import Any, Callable, ContextManager
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.targets.base import Target
+from ipu_optim.targets.base import Target, under_an_ipu_strategy
+from ipu_optim.targets.compiler import sdk_rounds_stochastically
 
 
 class Host(Target):
@@ -20,6 +21,9 @@ class Host(Target):
 
     def require_visible_overflow(self) -> None:
         """A CPU overflows to infinity."""
+
+    def rounds_stochastically(self) -> bool:
+        return under_an_ipu_strategy() and sdk_rounds_stochastically()
 
     def outlined(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return function

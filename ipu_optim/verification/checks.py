@@ -87,7 +87,7 @@ def all_checks() -> list[Check]:
         Check("float16", "adam", options={"master_weights": True}, dtype="float16"),
         # The largest gradients are near 1.5, so they overflow at the first two scales.
         Check("float16-overflow", "sgdm", options={"loss_scale": {"initial": 2**17}}, dtype="float16", skipped=[0, 1]),
-        Check("rounding", "sgd", small_updates=True, **rounded),
+        Check("rounding", "sgd", options={"master_weights": False}, small_updates=True, **rounded),
         Check("rounding-master", "sgd", options={"master_weights": True}, small_updates=True, **rounded),
         Check("float16-gradients", "sgdm", options=narrow, replicas=2, **rounded),
         Check("replicas", "sgdm", options=weighted, replicas=2),

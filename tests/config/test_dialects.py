@@ -28,7 +28,7 @@ from tests.config.samples import (
 from tests.harness import train, updated
 from tests.shared import newbob_cases
 
-pytestmark = pytest.mark.filterwarnings("error::ipu_optim.ConfigWarning", "ignore:.*matches none of the weights")
+pytestmark = pytest.mark.filterwarnings("error::ipu_optim.ConfigWarning")
 
 
 def changed(config, *settings, **arguments):

@@ -207,7 +207,7 @@ def test_a_pipeline_that_advances_the_global_step_is_warned(tmp_path):
             step = v1.train.get_global_step()
             return ipu_optim.sgd(0.1, global_step=step, gradient_accumulation_count=COUNT).pipeline_kwargs
 
-    with pytest.warns(ipu_optim.IpuWarning, match="changes the global step"):
+    with pytest.raises(ValueError, match="changes the global step"):
         pipelined(Counting(), tmp_path).train(batches(), steps=COUNT)
 
 

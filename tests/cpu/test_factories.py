@@ -35,7 +35,7 @@ SCHEDULED = {
     "l2_regularization": 0.01,
     "exclude_from_weight_decay": ["w1"],
     "master_weights": True,
-    "state_dtype": "float16",
+    "state_dtype": "bfloat16",
     "outline_updates": True,
     "moving_average": 0.9,
     "var_list": ["w"],

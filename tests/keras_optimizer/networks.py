@@ -35,6 +35,19 @@ def fit(model, epochs=1, batch_size=4, **options):
     return flat(model)
 
 
+class LastTrained(keras.callbacks.Callback):
+    """Keeps the weights after the last batch, since `fit` leaves any average in their place."""
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.weights = flat(self.model)
+
+
+def trained(model, **options):
+    last = LastTrained()
+    fit(model, callbacks=[last], **options)
+    return last.weights
+
+
 def flat(model):
     return np.concatenate([np.float32(w).ravel() for w in model.get_weights()])
 

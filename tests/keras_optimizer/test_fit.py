@@ -101,9 +101,32 @@ def test_mixed_float16_backs_off_until_gradients_fit():
     assert (int(model.optimizer.iterations), float(function.metrics["loss_scale"])) == (12 - skipped, 2**22 >> skipped)
 
 
-def test_mixed_float16_without_a_scale_warns():
-    with policy("mixed_float16"), pytest.warns(ConfigWarning, match="loss_scale='dynamic'"):
-        sgd(0.1).keras_optimizer()
+def test_mixed_float16_is_scaled_unless_told_otherwise():
+    with policy("mixed_float16"):
+        unset, stated = (network(sgd(0.1, **options).keras_optimizer()) for options in ({}, {"loss_scale": 1}))
+        fit(unset), fit(stated)
+    assert [int(model.optimizer.optimizer_function.metrics["loss_scale"]) for model in (unset, stated)] == [16, 1]
+    assert [model.optimizer.get_config()["loss_scale"] for model in (unset, stated)] == [{"mode": "auto"}, 1]
+
+
+def test_mixed_float16_that_is_set_after_the_optimizer_was_made():
+    optimizer = sgd(0.1).keras_optimizer()
+    with policy("mixed_float16"), pytest.raises(ConfigError, match="loss_scale='auto'"):
+        fit(network(optimizer))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "ours"),
+    [
+        ("clipnorm", 1, "clip_tensor_norm"),
+        ("gradient_transformers", [list], "clip_norm"),
+        ("momentum", 0, "momentum"),
+        ("clip_norm", 1, "clip_norm"),
+    ],
+)
+def test_a_setting_that_would_be_ignored_is_refused(name, value, ours):
+    with pytest.raises(ConfigError, match=f"^{name}: .*ive the factory {ours}"):
+        setattr(ipu_optim.sgdm(0.1).keras_optimizer(), name, value)
 
 
 @keras_3
@@ -174,11 +197,7 @@ def test_tensorboard_logs_the_schedule(tmp_path):
     assert_allclose([rate, float(model.optimizer.learning_rate)], function.learning_rate_at(4), rtol=1e-5)
 
 
-def test_keras_settings_are_not_ignored():
-    optimizer = sgd(0.1).keras_optimizer()
-    optimizer.clipnorm = 1.0
-    with pytest.raises(ConfigError, match="clip_tensor_norm"):
-        optimizer.apply_gradients([(tf.constant(1.0), tf.Variable(0.0))])
+def test_keras_has_no_other_outputs():
     with pytest.raises(ConfigError, match="only the loss"):
         sgd(0.1, outputs=("loss", "weight")).keras_optimizer()
 
@@ -210,10 +229,13 @@ def test_mirrored_replicas_match_one_batch(stock, tmp_path):
         (cpu,) = tf.config.list_physical_devices("CPU")
         tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
         from tests.keras_optimizer.test_fit import *
+        from tests.keras_optimizer.networks import trained
         with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
             function = sgd(0.1, loss_scale="dynamic", moving_average=0.5)
             model = network(function.keras_optimizer())
-        weights = fit(model)
+            in_parts = network(sgd(0.1, gradient_accumulation_count=4).keras_optimizer())
+        assert_allclose(fit(in_parts, batch_size=6), fit(network(sgd(0.1).keras_optimizer()), 1, 16), atol=1e-6)
+        weights = trained(model)
         with function.averaged_weights():
             mirrored = model.predict(X, verbose=0)
             assert_allclose(mirrored, model(X), atol=1e-6)

@@ -3,6 +3,7 @@
 import json
 import warnings
 
+import numpy as np
 import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
@@ -10,13 +11,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 from ipu_optim import ConfigError, ConfigWarning, adam, muon, sgd, sgdm
 from ipu_optim._compat.keras import IS_KERAS_3, keras
 from tests.keras_optimizer.networks import COSINE, X, Y, fit, flat, keras_3, network, policy
+from tests.released import with_groups
 from tests.shared import ROOT, python
 
 FORMATS = ["model.keras", "model.h5"] if IS_KERAS_3 else ["saved_model", "model.h5"]
 
 
 def stateful():
-    """Has every kind of state, and after an epoch is in the middle of an accumulation and of a growth interval."""
+    """Has every kind of state, and after an epoch has its averages in the weights."""
     options = {"gradient_accumulation_count": 3, "moving_average": 0.5, "state_dtype": {"m": "float16"}}
     return adam(COSINE, loss_scale={"initial": 8, "growth_interval": 2}, **options).keras_optimizer()
 
@@ -62,7 +64,7 @@ def test_state_loads_before_it_is_built(way, tmp_path):
         resumed.load_weights(path)
     else:
         checkpoint(resumed).read(checkpoint(model).write(path))
-    assert int(resumed.optimizer.iterations) == 1
+    assert int(resumed.optimizer.iterations) == 2
     assert outcome(resumed) == outcome(model)
 
 
@@ -207,3 +209,24 @@ def test_a_checkpoint_from_before_a_layer_was_unfrozen_is_reported(tmp_path):
     with pytest.warns(ConfigWarning, match="state for 2 weights, and 4 train here"):
         loading.read(saving.write(str(tmp_path / "state"))).expect_partial()
         whole.train_on_batch(Y[:, :1], Y[:, 1:])
+
+
+def test_clipping_may_be_added_on_resuming(tmp_path):
+    path = str(tmp_path / ("model.weights.h5" if IS_KERAS_3 else "weights"))
+    model, resumed = (network(adam(0.1, **options).keras_optimizer()) for options in ({}, {"clip_norm": 100}))
+    fit(model)
+    model.save_weights(path)
+    resumed.load_weights(path)
+    np.testing.assert_allclose(fit(resumed), fit(model), atol=1e-6)
+
+
+def test_a_checkpoint_without_a_copy_matches_all_of_the_state():
+    program = with_groups.OWN["keras_float16_without_master.checkpoint"].model
+    model = program.build()
+    folder = ROOT / "tests/released/format-1-with-groups" / ("current" if IS_KERAS_3 else "sdk-like")
+    status = tf.train.Checkpoint(optimizer=model.optimizer).read(
+        str(folder / "keras_float16_without_master.checkpoint/state")
+    )
+    program.fit(model)
+    status.expect_partial().assert_existing_objects_matched()
+    assert int(model.optimizer.iterations) == 4

@@ -6,9 +6,9 @@ import warnings
 import pytest
 import tensorflow as tf
 
-from ipu_optim import ConfigWarning, adam, sgd
+from ipu_optim import ConfigWarning, adam
 from ipu_optim._compat.keras import IS_KERAS_3
-from tests.keras_optimizer.networks import X, Y, fit, keras_2, network
+from tests.keras_optimizer.networks import fit, keras_2, network
 
 
 @contextlib.contextmanager
@@ -18,40 +18,6 @@ def messages():
         warnings.simplefilter("always")
         yield found
     found += [str(each.message) for each in caught if each.category is ConfigWarning]
-
-
-@pytest.mark.parametrize(("batches", "pending"), [(6, 2), (3, 3), (8, 0)])
-def test_micro_batches_that_fit_leaves_pending(batches, pending):
-    function = sgd(0.1, gradient_accumulation_count=4)
-    with messages() as found:
-        network(function.keras_optimizer()).fit(X[:batches], Y[:batches], batch_size=1, verbose=0)
-    assert function.metrics["pending_micro_batches"].numpy() == pending
-    assert [f"ended with {pending} of 4" in message for message in found] == [True] * bool(pending)
-
-
-@pytest.mark.representatives(2)
-@pytest.mark.parametrize("options", [{}, {"run_eagerly": True}])
-@pytest.mark.parametrize("source", ["arrays", "dataset"])
-def test_a_short_last_batch(source, options):
-    model = network(sgd(0.1, gradient_accumulation_count=2).keras_optimizer(), **options)
-    for size, warned in (5, ["Batches of 1 to 5"]), (4, []):
-        data = tf.data.Dataset.from_tensor_slices((X, Y)).batch(size)
-        with messages() as found:
-            fit(model, batch_size=size) if source == "arrays" else model.fit(data, verbose=0)
-        assert [message[:17] for message in found] == warned
-
-
-def test_a_short_batch_matters_only_in_a_mean_of_several():
-    with messages() as found:
-        fit(network(sgd(0.1).keras_optimizer()), batch_size=5)
-    assert found == []
-
-
-def test_gradient_transformers():
-    optimizer = sgd(0.1).keras_optimizer()
-    optimizer.gradient_transformers = [lambda pairs: pairs]
-    with pytest.warns(ConfigWarning, match="gradient_transformers are not applied.*clip_norm"):
-        fit(network(optimizer))
 
 
 @pytest.mark.representatives(2)

@@ -6,7 +6,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose
 
 import ipu_optim
-from ipu_optim import ConfigWarning, IpuWarning
+from ipu_optim import IpuWarning
 from ipu_optim._compat.keras import keras
 from tests.keras_optimizer.networks import keras_2, keras_3
 from tests.pipelined_keras import models
@@ -137,14 +137,16 @@ def test_an_optimizer_that_overrides_minimize():
     assert_weights(model, trained(1, multiple=2))
 
 
-def test_a_factory_that_accumulates_by_itself_still_reports_the_end_of_fit():
+def test_a_factory_that_accumulates_by_itself_applies_its_last_window():
     with scope(1):
-        model = compiled(models.plain(), ipu_optim.sgd(RATE, gradient_accumulation_count=4).keras_optimizer())
+        model = compiled(models.plain(), ipu_optim.sgd(RATE, gradient_accumulation_count=5).keras_optimizer())
         fit(model)
-        assert_weights(model, trained(4))
-        with pytest.warns(ConfigWarning, match="ended with 1 of 4") as caught:
-            model.fit(X[:2], Y[:2], **QUIET)
-    assert len([each for each in caught if each.category is ConfigWarning]) == 1
+    assert_weights(model, trained(5))
+
+
+def test_replicas_cannot_apply_their_last_window():
+    with scope(2), pytest.raises(ipu_optim.ConfigError, match="ended with 3 of 5 batches accumulated on each replica"):
+        fit(compiled(models.plain(), ipu_optim.sgd(RATE, gradient_accumulation_count=5).keras_optimizer()))
 
 
 def test_its_config_is_that_of_stock_keras():

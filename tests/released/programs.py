@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 import ipu_optim
-from tests.keras_optimizer.networks import COSINE, IS_KERAS_3, fit, flat, keras, network
+from tests.keras_optimizer.networks import COSINE, IS_KERAS_3, fit, flat, keras, network, trained
 from tests.training import tasks
 
 v1 = tf.compat.v1
@@ -120,7 +120,7 @@ class KerasModel:
     def go_on(self, path):
         importlib.import_module("ipu_optim.keras")
         model = self.load(path)
-        weights, function = fit(model, epochs=2), model.optimizer.optimizer_function
+        weights, function = trained(model, epochs=2), model.optimizer.optimizer_function
         with function.averaged_weights():
             return numbers(weights, flat(model), model.optimizer.iterations, function.metrics["loss_scale"])
 

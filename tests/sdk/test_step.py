@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import ipu_optim
-from ipu_optim import ConfigError, IpuWarning
+from ipu_optim import ConfigError
 from ipu_optim._compat import Callers
 from ipu_optim.spec.options import Options
 from ipu_optim.step import variables
@@ -194,9 +194,10 @@ def test_accumulating_in_a_loop_without_a_pipeline(sdk, mode, wrapper):
         assert runner.read(weight) == -(1.5 + 5.5)
 
 
-def test_hidden_overflow_is_a_warning(sdk, mode):
-    with pytest.warns(IpuWarning, match="expose_overflow"):
-        train(sgd(loss_scale="dynamic"), [[1]], mode, expose_overflow=False)
+def test_hidden_float16_overflow_is_refused(sdk, mode):
+    assert train(sgd(loss_scale="dynamic"), [[1]], mode, expose_overflow=False).w == -1
+    with pytest.raises(ipu_optim.ConfigError, match="expose_overflow"):
+        train(sgd(loss_scale="dynamic"), [[1]], mode, dtype=tf.float16, expose_overflow=False)
 
 
 @pytest.mark.parametrize("setting", ["set_all", "inv", "oflo"])
@@ -280,3 +281,16 @@ def test_no_accumulator_is_left_without_a_user(sdk):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(tf.errors.OpError, match="has no user"):
         patch.setattr("ipu_optim.step.gradients.without_unused", lambda pairs, _: pairs)
         train(differentiating_all(sgd(var_list="w1")), [[1], [2]], "function")
+
+
+@pytest.mark.parametrize("esr", ["OFF", "ON", "REPLICA_IDENTICAL_ONLY"])
+def test_a_copy_is_kept_unless_the_configured_device_rounds_stochastically(sdk, esr, monkeypatch):
+    def configure(ipus, **_):
+        config = sdk.config.IPUConfig()
+        config.auto_select_ipus, config.floating_point_behaviour.esr = ipus, sdk.config.StochasticRoundingBehaviour[esr]
+        config.configure_ipu_system()
+
+    monkeypatch.setattr("tests.harness.configure", configure)
+    function = ipu_optim.sgd(1)
+    assert train(function, [[1]], "function", dtype=tf.float16).w == -1
+    assert function.get_slot_names() == ["master"] * (esr != "ON")

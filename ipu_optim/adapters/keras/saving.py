@@ -18,7 +18,7 @@ from ipu_optim import _compat
 from ipu_optim._compat.keras import initialize_with_model, read
 from ipu_optim.errors import ConfigWarning
 from ipu_optim.step import variables
-from ipu_optim.step.counters import is_group_report
+from ipu_optim.step.restoring import may_be_absent, only_informs
 from ipu_optim.step.state import OptimizerState, is_founder_in, is_late_in, warn_of_inherited_age
 from ipu_optim.step.store import PER_WEIGHT
 
@@ -36,6 +36,7 @@ class PositionalState:
         self._waiting: Mapping[str, Any] | None = None
         self._waiting_in_checkpoint: dict[str, _compat.SavedValue] = {}
         self._checks_positions = False
+        self._checkpoint: _compat.SavedObject | None = None
         self._aliases: dict[tuple[str, int], tf.Variable] = {}
         self.refresh()
 
@@ -74,10 +75,15 @@ class PositionalState:
             if (name, id(variable)) not in self._aliases:  # HDF5 needs distinct names, and a checkpoint objects.
                 self._aliases[name, id(variable)] = _compat.alias(variable, name)
                 initialize_with_model(variable)
+                self._clear_if_absent(name, self._aliases[name, id(variable)])
             self.variables[name] = self._aliases[name, id(variable)]
         waiting, self._waiting_in_checkpoint = self._waiting_in_checkpoint, {}
         for name, value in waiting.items():
             self.restore(name, value)
+
+    def _clear_if_absent(self, name: str, variable: tf.Variable) -> None:
+        if self._checkpoint and _is_optional(name) and name not in self._checkpoint.names:
+            self._checkpoint.clear(variable)
 
     def _current_names(self) -> dict[str, str]:
         """Map the names that format 1 gave slots under a mirrored strategy to today's."""
@@ -125,7 +131,7 @@ class PositionalState:
 
     def load(self, values: Mapping[str, Any]) -> None:
         """Take a saved state. One that does not fit gives a warning, as in Keras, so that the weights still load."""
-        self._waiting, values = None, self._with_our_reports(values)
+        self._waiting, self._checkpoint, values = None, None, self._with_our_optionals(values)
         if not self.weights and values.keys() > self.variables.keys():  # The rest is loaded when it is built.
             self._expected, self._waiting = list(values), values
             values = {name: values[name] for name in self.variables}
@@ -142,10 +148,12 @@ class PositionalState:
         for name, variable in self.variables.items():
             variable.assign(tf.cast(values[name], variable.dtype))
 
-    def _with_our_reports(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Groups may have been added, renamed or removed since. Nothing goes on from their metrics."""
-        ours = {name: np.float32(0) for name in self.variables if is_group_report(name)}
-        return {**ours, **{name: value for name, value in values.items() if name in ours or not is_group_report(name)}}
+    def _with_our_optionals(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Give zeros for what can start so and is not saved, and leave out the metrics that are not here."""
+        ours = {name: v for name, v in self.variables.items() if _is_optional(name) and name not in values}
+        is_unused = {name for name in values if only_informs(name) and name not in self.variables}
+        zeros = {name: np.zeros(variable.shape, variable.dtype.as_numpy_dtype) for name, variable in ours.items()}
+        return {**zeros, **{name: value for name, value in values.items() if name not in is_unused}}
 
     def _check_rate(self, saved: Any) -> None:
         """Callbacks change the rate, so it is state. But who gave the factory another one expects to get that."""
@@ -166,7 +174,7 @@ class PositionalState:
     def completed(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Give the weights that have scalars of their own here, and none in `values`, the shared ones."""
         shared = {own: values[name] for own, name in self._shared_names().items() if name in values}
-        values = self._renamed(self._with_our_reports(values))
+        values = self._renamed(self._with_our_optionals(values))
         return {
             **dict.fromkeys(name for name in self.variables if name in shared or name in values),
             **shared,
@@ -218,7 +226,9 @@ class PositionalState:
         slots = set().union(*_slots_by_position(saved.names).values())
         refused = self._state.before_loading(saved, slots)
         saved.refused = {name for name in saved.names if _SLOT.sub(r"\2", name) in refused or name in refused}
-        self._checks_positions = True
+        self._checks_positions, self._checkpoint = True, saved
+        for name, variable in self.variables.items():
+            self._clear_if_absent(name, variable)
         self.expect(set(saved.names) - saved.refused)
         if RATE in self.variables and RATE in set(saved.names) - saved.refused:
             self._check_rate(saved.read(RATE))
@@ -243,6 +253,10 @@ class PositionalState:
         founders = [position for position, slots in _slots_by_position(names).items() if is_founder_in(slots)]
         for position, name in itertools.product(founders, shared):
             self._waiting_in_checkpoint[f"weight_{position}.{name}{PER_WEIGHT}"] = value.sibling(name)
+
+
+def _is_optional(name: str) -> bool:
+    return may_be_absent(_SLOT.sub(r"\2", name))
 
 
 def _slots_by_position(names: Iterable[str]) -> dict[int, list[str]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any, Iterable, Mapping, NoReturn, Sequence
+from typing import Any, Iterable, NoReturn, Sequence
 
 import tensorflow as tf
 
@@ -111,16 +111,6 @@ class Optimizer(_Base):
             warnings.warn(message, ConfigWarning, stacklevel=2)
         return self._binding.get_config()
 
-    def _after_model_call(self, method: str, arguments: Mapping[str, Any]) -> None:
-        if method == "fit":
-            self._binding.end_fit()
-        elif compat.saves_weights_alone(arguments):
-            message = (
-                "Keras 2 leaves the optimizer's state out of an HDF5 file of weights. To go on training later, use "
-                "model.save, or give save_weights a name that does not end in .h5."
-            )
-            warnings.warn(message, ConfigWarning, stacklevel=3)
-
     def _after_loading(self) -> None:
         model, state = compat.model_being_loaded(), self._binding.saved
         saved = compat.revived_variables(getattr(model, "optimizer", None), "step")
@@ -131,7 +121,18 @@ class Optimizer(_Base):
             state.load(saved)
 
 
-compat.tell_optimizer_after(Optimizer, "fit", "save_weights")
+def _save_weights(signature: Any, proceed: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    result, arguments = proceed(model, *args, **kwargs), signature.bind(model, *args, **kwargs).arguments
+    if isinstance(getattr(model, "optimizer", None), Optimizer) and compat.saves_weights_alone(arguments):
+        message = (
+            "Keras 2 leaves the optimizer's state out of an HDF5 file of weights. To go on training later, use "
+            "model.save, or give save_weights a name that does not end in .h5."
+        )
+        warnings.warn(message, ConfigWarning, stacklevel=3)
+    return result
+
+
+compat.intercept_models("save_weights", _save_weights)
 
 
 class _ScheduledRate(_Schedule):

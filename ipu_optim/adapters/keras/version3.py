@@ -54,8 +54,7 @@ class Optimizer(_Base):
         return self.iterations
 
     def finalize_variable_values(self, var_list: Any) -> None:
-        """Keras calls this when `fit` ends."""
-        self._binding.end_fit()
+        """Keras calls this when `fit` ends, which is too late for what `fitting` does."""
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> NoReturn:
         raise TypeError("Give the factory the option exclude_from_weight_decay instead.")

@@ -8,11 +8,10 @@ import msgspec
 from typing_extensions import Annotated
 
 from ipu_optim.config.section import Request, Section, Traced
+from ipu_optim.schema import MAY_MATCH_NOTHING
 
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Exponent = Annotated[float, msgspec.Meta(ge=-100, le=100)]
-MAY_MATCH_NOTHING = "(?!)"
-"""A pattern that is found in no name. At the end of a list, it says that the list need not match any weight."""
 
 
 def apps_patterns(patterns: Iterable[str]) -> list[str]:

@@ -32,6 +32,8 @@ def judge(facts: Facts, configuration: Configuration | None, ordinal: int) -> Ve
     if ordinal >= len(configuration.ipus):
         message = f"/device:IPU:{ordinal} is not configured. Give it a count in IPUConfig.auto_select_ipus."
         return Verdict(1, "FailedPreconditionError", message)
+    for message in () if configuration.overflow_is_visible else facts.get("needs_visible_overflow", ()):
+        return Verdict(1, "InvalidArgumentError", message)
     ipus, highest = configuration.ipus[ordinal], max(facts.get("highest_ipu", [0]))
     problem = ipus is not None and replication.ipus_problem(ipus, highest)
     if problem:
@@ -56,8 +58,6 @@ def doubts(facts: Facts, configuration: Configuration | None, ordinal: int) -> l
         found.append("select_ipus does not say how many IPUs there are, so this runs as one replica.")
     for other in set(facts.get("feed_ordinal", ())) - {ordinal}:
         found.append(f"A queue of /device:IPU:{other} is used on /device:IPU:{ordinal}. Set its device_ordinal.")
-    if not (configuration and configuration.overflow_is_visible):
-        found += facts.get("warn_if_overflow_is_hidden", ())[:1]
     return found
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import itertools
-import warnings
 from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple
 
 import tensorflow as tf
@@ -14,7 +13,6 @@ from ipu_optim.cpu import ipu_compiler, scopes
 from ipu_optim.cpu._estimator import run_config
 from ipu_optim.cpu.ipu_infeed_queue import IPUInfeedQueue
 from ipu_optim.cpu.ipu_outfeed_queue import IPUOutfeedQueue
-from ipu_optim.errors import IpuWarning
 
 v1 = tf.compat.v1
 
@@ -214,10 +212,9 @@ class _Counting(tf.compat.v1.train.SessionRunHook):
     def after_run(self, run_context: Any, run_values: Any) -> None:
         expected, self._reached = self._reached + self._per_loop, run_context.session.run(self._advance)
         if self._reached != expected:
-            message = (
-                "The model changes the global step, which the estimator advances too, so the run stops early. Do not "
-                "give that variable to the optimizer as its global_step."
+            raise ValueError(
+                "The model changes the global step, which the estimator advances too, so the run would stop early. Do "
+                "not give that variable to the optimizer as its global_step."
             )
-            warnings.warn(message, IpuWarning, stacklevel=2)
         if self._reached >= self._last:
             run_context.request_stop()

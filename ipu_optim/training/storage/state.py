@@ -18,7 +18,7 @@ from ipu_optim.factory import OptimizerFunction
 from ipu_optim.step import moving_average
 from ipu_optim.step.state import is_late_in, state_of
 from ipu_optim.step.store import PER_WEIGHT
-from ipu_optim.step.variables import tensorflow_name_of
+from ipu_optim.step.variables import MASTER_SUFFIX, tensorflow_name_of
 from ipu_optim.training.errors import TrainingError
 from ipu_optim.training.newbob import Newbob
 from ipu_optim.training.storage.checkpoints import Checkpoint, Record
@@ -82,6 +82,8 @@ class State:
         fresh = [name for name in self._named if ours[name] and not theirs[name]]
         unsaved = {key for name in fresh for key in ours[name]}
         keys = [key for key in {**self.variables, **stored} if not key.startswith(_OPTIONAL) and key not in unsaved]
+        # A float32 copy that the checkpoint lacks starts from its weight.
+        keys = [key for key in keys if key in stored or not (key.startswith(SLOTS) and key.endswith(MASTER_SUFFIX))]
         if checkpoint.record.optimizer != self.optimizer:
             problems.append(f"the optimizer was {checkpoint.record.optimizer}, and is now {self.optimizer}")
             keys = [key for key in keys if key.startswith(WEIGHTS)]

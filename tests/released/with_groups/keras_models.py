@@ -10,6 +10,7 @@ import tensorflow as tf
 import ipu_optim
 from ipu_optim import ipu
 from ipu_optim._compat.keras import IS_KERAS_3, keras
+from tests.keras_optimizer.networks import LastTrained
 from tests.released.programs import numbers
 from tests.released.with_groups.loops import COSINE
 
@@ -40,8 +41,8 @@ class Model:
     def compile(self, model, optimizer):
         model.compile(optimizer, "mse")
 
-    def fit(self, model, epochs=1):
-        model.fit(X, Y, batch_size=4, epochs=epochs, shuffle=False, verbose=0)
+    def fit(self, model, **options):
+        model.fit(X, Y, batch_size=4, shuffle=False, verbose=0, **options)
 
     def trained(self):
         model = self.build()
@@ -49,9 +50,10 @@ class Model:
         return model
 
     def go_on(self, model):
-        self.fit(model, epochs=2)
+        last = LastTrained()
+        self.fit(model, epochs=2, callbacks=[last])
         function = model.optimizer.optimizer_function
-        found = [*model.get_weights(), model.optimizer.iterations, function.metrics["loss_scale"]]
+        found = [last.weights, model.optimizer.iterations, function.metrics["loss_scale"]]
         if self.name == "schedule_free_adamw":
             with function.averaged_weights():
                 found += model.get_weights()
@@ -88,8 +90,8 @@ class Float16(Model):
     def compile(self, model, optimizer):
         model.compile(optimizer, "mae")
 
-    def fit(self, model, epochs=1):
-        model.fit(X[:4], np.full([4, 1], 100, np.float32), batch_size=2, epochs=epochs, shuffle=False, verbose=0)
+    def fit(self, model, **options):
+        model.fit(X[:4], np.full([4, 1], 100, np.float32), batch_size=2, shuffle=False, verbose=0, **options)
 
 
 class Pipelined(Model):

@@ -142,7 +142,7 @@ class _Device:
     def _Cast(self, op, value):
         """Of all that an IPU may round stochastically, this one does casts."""
         scoped = op.node_def.attr["_stochastic_rounding"].b if "_stochastic_rounding" in op.node_def.attr else None
-        stochastic = self._behaviour.esr.name == "ON" if scoped is None else scoped
+        stochastic = self._behaviour.esr == 1 if scoped is None else scoped
         if stochastic and (op.inputs[0].dtype, op.outputs[0].dtype) == (tf.float32, tf.float16):
             shared = self._stable and all(np.array_equal(x, value[0]) for x in value)
             drawn = [tf.constant(_either_neighbour(x.numpy())) for x in value]

@@ -1,6 +1,7 @@
 import copy
 import enum
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 
 import tensorflow as tf
 
@@ -74,7 +75,13 @@ class IPUConfig(_Closed):
 def get_ipu_config(session=None):
     if _configured is None:
         raise RuntimeError("No IPU devices configured.")
-    return [_configured]
+    behaviour = _configured.floating_point_behaviour  # The SDK returns a proto, whose enums are numbers.
+    return [
+        SimpleNamespace(
+            **{**vars(_configured), "floating_point_behaviour": replace(behaviour, esr=behaviour.esr.value)},
+            enable_experimental_prng_stability=_configured.experimental.enable_prng_stability,
+        )
+    ]
 
 
 def reset_ipu_configuration():
