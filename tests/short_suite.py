@@ -1,9 +1,9 @@
 """Which cases `make test` runs: some of every test that stays in this process. `make test-rest` runs all others.
 
 Of a test's cases it takes a pairwise cover: each value of a parameter, with each value of every other one. `mode` and
-`skipping` only take turns, since every case that has them traces a program. Where one case costs much,
-`@pytest.mark.representatives(n)` keeps the first n of that cover. The test's name seeds the choice, so that tests
-over the registry take different optimizers.
+`skipping` add no case, since each traces a program: they take turns, within a test and from one test to the next.
+Where one case costs much, `@pytest.mark.representatives(n)` keeps the first n of that cover. The test's name seeds the
+choice, so that tests over the registry take different optimizers.
 """
 
 import collections
@@ -17,19 +17,16 @@ TAKING_TURNS = {"graph", "function", "branch", "selection"}
 def cover(cases, seed):
     """Return the positions of cases that have all values and all pairs of values. Each case is a tuple of values."""
 
-    def covered_by(case):
-        values = list(enumerate(case))
-        crossed = [(axis, value) for axis, value in values if value not in TAKING_TURNS]
-        return {*values, *itertools.combinations(crossed, 2)}
-
-    waiting = {position: covered_by(case) for position, case in enumerate(cases)}
-    order, chosen, seen = random.Random(seed).sample(list(waiting), len(cases)), [], set()
+    values = [set(enumerate(case)) for case in cases]
+    crossed = [sorted(pair for pair in each if pair[1] not in TAKING_TURNS) for each in values]
+    covered_by = [{*each, *itertools.combinations(each, 2)} for each in crossed]
+    order, chosen, seen = random.Random(seed).sample(range(len(cases)), len(cases)), [], set()
     while True:
-        best = max(order, key=lambda position: len(waiting[position] - seen))
-        if chosen and waiting[best] <= seen:
+        best = max(order, key=lambda i: (len(covered_by[i] - seen), len(values[i] - seen)))
+        if chosen and covered_by[best] <= seen:
             return chosen
         chosen.append(best)
-        seen |= waiting[best]
+        seen |= covered_by[best] | values[best]
 
 
 def select(items):

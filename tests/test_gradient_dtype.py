@@ -144,7 +144,7 @@ def test_summed_float16_accumulators_need_a_scale_that_keeps_them_in_range(backe
 
     with pytest.raises(ConfigError, match="summed in float16"):
         weight()
-    assert weight(loss_scale={"initial": 0.5}) == pytest.approx(-2 * 30000 / 1024, rel=1e-3)
+    assert weight(loss_scale={"mode": "auto", "initial": 0.5}) == pytest.approx(-2 * 30000 / 1024, rel=1e-3)
 
 
 @pytest.mark.filterwarnings("error::ipu_optim.ConfigWarning")

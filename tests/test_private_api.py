@@ -64,6 +64,7 @@ KERAS_3 = {
     "_assert_compile_called _assert_input_compatibility _call_has_training_arg _compute_loss _initial_epoch _losses "
     "_flatten_metrics_in_order _inputs_struct _outputs_struct _loss_tracker _standardize_inputs _symbolic_build": model,
     "_functional": keras.Sequential,
+    "_initial_seed": lambda: keras.random.SeedGenerator(1),
     "_value _trainable _constraint": lambda: keras.Variable(0.0),
     "_clip_gradients _apply_weight_decay _learning_rate _get_variable_index _check_variables_are_known": lambda: (
         keras.optimizers.SGD()

@@ -22,6 +22,10 @@ def test_the_modes_take_turns():
     assert (set(modes), sorted(values)) == ({"graph", "function"}, ["a", "b", "c"])
 
 
+def test_tests_that_have_only_a_mode_take_turns():
+    assert {tuple(cover([("graph",), ("function",)], seed)) for seed in "abcdefgh"} == {(0,), (1,)}
+
+
 def test_a_test_without_parameters_is_kept():
     assert cover([()], "seed") == [0]
 

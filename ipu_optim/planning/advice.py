@@ -39,6 +39,9 @@ def _for_memory(plan: Plan, weights: Mapping[int, Sequence[Weight]]) -> Iterator
     if state:
         where = state if "state" in plan.on_chip else f"{state.replace(' on ', ' of remote memory and traffic for ')}"
         yield f"State in float16, as a factory's state_dtype keeps it, saves up to {where}."
+    copies = saving(lambda weight: sum(size_of(piece) for piece in weight.state if piece.name == MASTER))
+    if copies and "state" in plan.on_chip:
+        yield f"Stochastic rounding with master_weights=False, in place of float32 copies, saves {copies}."
     others = set(plan.on_chip) - {"state"}
     offloaded = saving(lambda weight: weight.held(plan.on_chip) - weight.held(others))
     if offloaded:

@@ -57,7 +57,7 @@ def test_explain(run):
         "update",
         "count",
     ]
-    assert has_row(text, "4 bytes per parameter", "momentum 4")
+    assert has_row(text, "4 bytes per float32 parameter", "momentum 4")
     assert has_row(text, "step", "4", "128", "end of the warm-up") and "128 │" in text and "█" in text
     assert has_row(text, "learning_rate_factor", "512", "loss_scale (line 5)") and "scheduled rate times 512" in text
 
@@ -126,10 +126,10 @@ def test_plot(run, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "options", "float32", "float16"),
     [
-        ("sgd", {}, 0, 0),
-        ("adam", {"amsgrad": True}, 12, 12),
+        ("sgd", {}, 0, 4),
+        ("adam", {"amsgrad": True, "master_weights": False}, 12, 12),
         ("adam", {"state_dtype": {"m": "float16"}, "master_weights": True}, 6, 10),
-        ("sgdm", {"moving_average": 0.9, "gradient_accumulation_count": 4, "replicas": 2}, 8, 8),
+        ("sgdm", {"moving_average": 0.9, "gradient_accumulation_count": 4, "replicas": 2}, 8, 12),
         ("stock", {}, 8, 12),
     ],
 )

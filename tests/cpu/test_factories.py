@@ -30,6 +30,7 @@ SCHEDULED = {
     "clip_norm": 1.0,
     "clip_tensor_norm": 0.7,
     "clip_value": 0.5,
+    "clip_value_first": False,
     "skip_norm": 100,
     "weight_decay": 0.01,
     "l2_regularization": 0.01,
@@ -53,6 +54,7 @@ STEPPED = {
     "learning_rate": lambda step: 0.1 / tf.cast(step, tf.float32),
     "warmup": {"steps": 2},
     "reduction": "sum",
+    "learning_rate_factor": 3,
     "weight_decay": 0.01,
     "decay_with_rate": False,
     "groups": [{"name": "late", "match": "w0", "start_step": 9}, {"match": "w1", "learning_rate_scale": 0.5}],
@@ -97,7 +99,7 @@ def test_a_rate_and_token_counts_from_the_last_stage(name):
 @pytest.mark.representatives(1)
 @pytest.mark.parametrize("name", ["sgdm", "adamw"])
 def test_a_step_from_the_last_stage_with_groups(name):
-    rate = 0.5 * 0.1 / (5 - 2)
+    rate = 3 * 0.5 * 0.1 / (5 - 2)
     second = step_of(name, START[1], rate, GRADIENTS[1].sum(0) / 2) - 0.01 * START[1]
     assert_allclose(steps(ipu_optim.get(name)(**STEPPED), "graph"), [np.zeros(3), second], rtol=1e-4)
 

@@ -6,7 +6,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose
 
 import ipu_optim
-from ipu_optim import ConfigError, IpuWarning, ipu
+from ipu_optim import ConfigError, ipu
 from ipu_optim._compat.keras import keras
 from ipu_optim.cpu.keras import PipelineStage
 from tests.keras_optimizer.networks import keras_2, policy
@@ -96,11 +96,11 @@ def test_advice_fits_keras(make, ipus):
 def test_float16_weights_are_accumulated_as_the_options_say():
     with scope(2), policy("float16"):
         model = ready(models.sequential, ipu_optim.sgd(RATE, loss_scale=64).keras_optimizer())
-        with pytest.warns(IpuWarning, match="gradient_accumulation_dtype to set_pipelining_options"):
+        with pytest.raises(ipu_optim.ConfigError, match="gradient_accumulation_dtype to set_pipelining_options"):
             fit(model)
         model.set_pipelining_options(gradient_accumulation_dtype=tf.float32)
         fit(model)
-    assert_weights(model, trained(4, epochs=2), atol=3e-3)
+    assert_weights(model, trained(4), atol=3e-3)
 
 
 @either_way

@@ -70,7 +70,7 @@ def test_inference_and_stages_that_share_an_ipu():
     [
         ({}, 2 + 2),
         ({"gradient_accumulation_dtype": tf.float32}, 2 + 4),
-        ({"offload_weight_update_variables": False}, 2 + 2 + 8),
+        ({"offload_weight_update_variables": False}, 2 + 2 + 12),
         ({"offload_gradient_accumulation_buffers": True}, 2),
     ],
 )
@@ -182,17 +182,20 @@ def test_resnet_50_has_the_published_size():
 def test_advice_gives_the_savings_that_the_options_then_make():
     options = {"offload_weight_update_variables": False, "gradient_accumulation_dtype": tf.float32, "count": 6}
     before = plan(three_layers("float16", **options))
-    assert [line.split("saves ")[-1] for line in before.advice[:3]] == [
+    assert [line.split("saves ")[-1] for line in before.advice[:4]] == [
         "4.1 kB on IPU 1.",
         "up to 8.19 kB on IPU 1.",
-        "16.4 kB on IPU 1.",
+        "8.19 kB on IPU 1.",
+        "24.6 kB on IPU 1.",
     ]
-    smaller = functools.partial(ipu_optim.adam, state_dtype="float16", gradient_dtype="float16")
+    smaller = functools.partial(
+        ipu_optim.adam, state_dtype="float16", epsilon=1e-6, gradient_dtype="float16", master_weights=False
+    )
     options.update(gradient_accumulation_dtype=tf.float16, reduction_method="running_mean", count=36)
     after = plan(three_layers("float16", smaller, **options))
-    assert before.ipus[1].on_chip_bytes - after.ipus[1].on_chip_bytes == 4096 + 8192
-    assert "stash of IPU 0 from 2.3 kB to 256 B, and adds 50%" in before.advice[3]
-    assert "A count of 36 in place of 6 lifts the ramp from 60% to 90%" in before.advice[4]
+    assert before.ipus[1].on_chip_bytes - after.ipus[1].on_chip_bytes == 4096 + 8192 + 8192
+    assert "stash of IPU 0 from 2.3 kB to 256 B, and adds 50%" in before.advice[4]
+    assert "A count of 36 in place of 6 lifts the ramp from 60% to 90%" in before.advice[5]
     assert not any("float16" in line or "count" in line for line in after.advice)
 
 

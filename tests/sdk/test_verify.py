@@ -10,6 +10,7 @@ from click.testing import CliRunner
 import ipu_optim
 from ipu_optim.cli import main
 from ipu_optim.replicas.device import DeviceReplicas
+from ipu_optim.targets.compiler import Compiler
 from ipu_optim.verification import checks, reference, running
 from tests.shared import ROOT, needs_shared
 from tests.shared import reference as shared_reference
@@ -88,8 +89,8 @@ def test_replicas_that_are_not_averaged_fail(sdk, monkeypatch):
 
 def test_a_device_that_saturates_float16_fails(sdk, monkeypatch):
     monkeypatch.setattr(running, "expose_overflow", lambda config: None)
-    with pytest.warns(ipu_optim.IpuWarning):
-        assert "6 of 6 updates were applied, not 4" in verify("float16-overflow").output
+    monkeypatch.setattr(Compiler, "require_visible_overflow", lambda self: None)  # As if it ignored its config.
+    assert "6 of 6 updates were applied, not 4" in verify("float16-overflow").output
 
 
 def test_an_error_fails_one_check_and_the_rest_run(sdk, monkeypatch):

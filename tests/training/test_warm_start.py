@@ -98,7 +98,7 @@ def test_state_that_is_not_understood_is_refused(tmp_path):
 
 def test_float16_moments_keep_their_meaning(tmp_path):
     expected, w = saver_checkpoint(tmp_path, "adam"), tf.Variable(tf.zeros(3), name="model/w")
-    function = ipu_optim.adam(0.1, state_dtype="float16")
+    function = ipu_optim.adam(0.1, state_dtype="float16", epsilon=1e-6)
     warm_start(tmp_path, [w], function)
     function.optimizer().apply_gradients([(tf.constant(GRADIENTS[-1]), w)])
     np.testing.assert_allclose(w.numpy(), expected, atol=1e-3)

@@ -55,7 +55,7 @@ def translate(config: Section, request: Request) -> dict[str, Any]:
         "optimizer": optimizer.trace(name, "name"),
         **_algorithm(optimizer, name),
         **({} if request.has_rate else _rate(optimizer.section("learning_rate"), config, batch, request)),
-        "loss_scale": optimizer.take("loss_scaling") if pretrains else None,
+        "loss_scale": optimizer.take("loss_scaling") if pretrains else 1,
         "gradient_accumulation_count": batch.take("grad_acc_steps_per_replica"),
         "replicas": batch.take("replicas"),
         "gradient_dtype": "float16",

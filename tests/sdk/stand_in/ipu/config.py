@@ -57,11 +57,6 @@ class IPUConfig(_Closed):
     experimental: _Experimental = field(default_factory=_Experimental)
     _process_count: int = 1
 
-    @property
-    def multi_replica_process_count(self):
-        """A field of the options that the SDK's `get_ipu_config` returns."""
-        return self._process_count
-
     def configure_ipu_system(self, device="cpu"):
         global _configured
         if self.auto_select_ipus > attachable_ipus:
@@ -79,6 +74,7 @@ def get_ipu_config(session=None):
     return [
         SimpleNamespace(
             **{**vars(_configured), "floating_point_behaviour": replace(behaviour, esr=behaviour.esr.value)},
+            multi_replica_process_count=_configured._process_count,
             enable_experimental_prng_stability=_configured.experimental.enable_prng_stability,
         )
     ]
