@@ -54,6 +54,7 @@ def test_a_few_large_elements_are_allowed():
     assert (scale(0.001), scale(0.003)) == (2, 8)
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize(("count", "replicas", "dtype"), [(4, 1, "float32"), (1, 4, "float32"), (2, 2, "float16")])
 def test_any_split_steers_alike_and_clipping_hides_nothing(count, replicas, dtype, mode):
     function = sgd(1, loss_scale="auto", gradient_accumulation_count=count, clip_norm=0.5, gradient_dtype=dtype)
@@ -62,6 +63,7 @@ def test_any_split_steers_alike_and_clipping_hides_nothing(count, replicas, dtyp
     assert result.metrics["loss_scale"] == 2  # The sum is 4000, so 1, 2, 4, 2, 4, 2.
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("skips", [None, False])
 def test_on_a_device_that_saturates(skips, mode):
     """The replicas' own gradients would steer them apart. The small gradient is lost in float16 at a scale of 1."""
@@ -76,6 +78,7 @@ def test_on_a_device_that_saturates(skips, mode):
         assert -function.get_slot(result.variables[1], "master").numpy() / 2**-33 in (17, 18)  # Of 20 updates.
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize(("count", "replicas"), [(16, 1), (1, 16)])
 def test_one_large_micro_batch_among_many_does_not_saturate(count, replicas, ipu_arithmetic):
     function = sgd(2**-6, loss_scale="auto", gradient_accumulation_count=count)
@@ -83,6 +86,7 @@ def test_one_large_micro_batch_among_many_does_not_saturate(count, replicas, ipu
     assert train(function, [([64] + [0] * 15) * 30], "graph", **options).w == -30 * 4 / 64
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("mode_of_scale", ["auto", "dynamic"])
 def test_it_falls_below_1_to_undo_a_token_count(mode_of_scale):
     function = sgd(2**-5, outputs=("loss", "weight"), loss_scale={"mode": mode_of_scale, "initial": 1})

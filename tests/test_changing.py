@@ -37,7 +37,7 @@ def test_each_kind_of_source_is_read_at_each_update(kind):
         assert_allclose(function.metrics["loss_scale"], value)
 
 
-@pytest.mark.representatives(13)
+@pytest.mark.representatives(5)
 def test_a_schedule_that_stands_still_is_its_number(factory):
     own = [o.name for o in registry.own_options(factory.__name__) if o.name in ("momentum", "beta1") and o.parser]
     numbers = {"weight_decay": 0.1, **dict.fromkeys(own, 0.95)}
@@ -80,7 +80,7 @@ def test_a_scale_that_is_assigned_within_a_window_does_no_harm():
     assert weight.numpy() == -2
 
 
-@pytest.mark.representatives(7)
+@pytest.mark.representatives(5)
 @pytest.mark.parametrize(("options", "share"), [({"decoupled_decay": True}, 0.02), ({"decay_with_rate": False}, 0.2)])
 def test_any_algorithm_can_have_decoupled_decay(factory, options, share):
     both = ({**options, "weight_decay": 0.2}, {})

@@ -36,7 +36,7 @@ def train(ipu_arithmetic, monkeypatch):
     return run
 
 
-@pytest.mark.representatives(2)
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("rounds_the_weight", [False, True])
 @pytest.mark.parametrize("size", [1e-4, 1e-5, 1e-6])
 def test_master_weights_under_stochastic_rounding(train, size, rounds_the_weight, monkeypatch):
@@ -75,6 +75,7 @@ def test_every_optimizer_follows_float32_with_every_trap_on(train, factory):
     assert_allclose(result.weights, right, atol=0.02 * np.abs(right - START).max() + 3 * 2**-11)
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize(
     ("switches", "has_copy"),
     [

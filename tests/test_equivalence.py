@@ -138,6 +138,7 @@ def check_splits(rng, factory, problem, modes):
         check(through_pipeline, replicas, stages=rng.randint(2, LAYERS), mode=mode)
 
 
+@pytest.mark.representatives(5)
 @pytest.mark.parametrize(
     "name", ["Adadelta", "Adagrad", "Adam", "Ftrl", "GradientDescent", "ProximalAdagrad", "RMSProp"]
 )

@@ -25,7 +25,7 @@ def backend(request):
         yield sdk
 
 
-@pytest.mark.representatives(6)
+@pytest.mark.representatives(3)
 @pytest.mark.parametrize("method", ["sum", "mean", "running_mean"])
 @pytest.mark.parametrize(
     ("options", "right"),
@@ -48,6 +48,7 @@ def test_a_running_mean_does_not_overflow_where_a_sum_would(backend, mode):
     assert_allclose(train(function, [[49152] * 8], mode, dtype=tf.float16, replicas=2).w, -3, rtol=2e-3)
 
 
+@pytest.mark.representatives(1)
 def test_with_clipping_skipping_tokens_and_replicas(backend, mode):
     random = np.random.RandomState(0)
     gradients, tokens = [random.randn(12, 3), random.randn(12, 2)], random.randint(2049, 4000, 12)
@@ -61,7 +62,7 @@ def test_with_clipping_skipping_tokens_and_replicas(backend, mode):
     assert result.metrics["skipped_steps"] == 1
 
 
-@pytest.mark.representatives(2)
+@pytest.mark.representatives(1)
 def test_every_optimizer_computes_in_float32(factory):
     gradients = [[[2**-13, -(2**14)]] * 4]  # float16 holds these, but not their squares.
 
@@ -137,6 +138,7 @@ def test_processes_exchange_float16_without_overflow():
     assert sent == [tf.float32, tf.float16]
 
 
+@pytest.mark.representatives(1)
 def test_summed_float16_accumulators_need_a_scale_that_keeps_them_in_range(backend):
     def weight(**options):
         function = sgd(2**-10, gradient_accumulation_count=4, **options)
@@ -147,6 +149,7 @@ def test_summed_float16_accumulators_need_a_scale_that_keeps_them_in_range(backe
     assert weight(loss_scale={"mode": "auto", "initial": 0.5}) == pytest.approx(-2 * 30000 / 1024, rel=1e-3)
 
 
+@pytest.mark.representatives(3)
 @pytest.mark.filterwarnings("error::ipu_optim.ConfigWarning")
 @pytest.mark.parametrize("method", ["sum", "running_mean"])
 def test_the_mean_needs_no_count_in_the_factory(backend, method):

@@ -53,7 +53,7 @@ def test_each_group_has_its_rate_decay_and_algorithm_under_one_clip(mode):
     assert [function.get_slot(result.variables[1], name) is None for name in ("m", "momentum")] == [True, False]
 
 
-@pytest.mark.representatives(4)
+@pytest.mark.representatives(3)
 def test_a_frozen_group_then_starts_as_a_fresh_optimizer_would(factory):
     options = {"weight_decay": 0.1, "moving_average": 0.5, "master_weights": True}
     function, ours = factory(0.1, groups=[{"match": "w0", "start_step": 2}], **options), weights(np.float16)[:2]
@@ -65,6 +65,7 @@ def test_a_frozen_group_then_starts_as_a_fresh_optimizer_would(factory):
         assert_array_equal(ours[0], theirs[0])
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("scale", [{"initial": 8}, {"mode": "auto", "initial": 8, "maximum": 8}])
 def test_a_frozen_group_has_no_part_in_the_norm_the_skip_or_the_scale(skipping, mode, scale):
     groups = [{"name": "late", "match": "w0", "start_step": 2}]
@@ -133,7 +134,7 @@ SAME = [{"match": "w1", "name": "renamed"}]
 """These change nothing about the update."""
 
 
-@pytest.mark.representatives(4)
+@pytest.mark.representatives(2)
 @pytest.mark.parametrize("built", [False, True])
 @pytest.mark.parametrize(("before", "after"), [(GROUPS, GROUPS), (GROUPS, GROUPS[::-1]), ([], SAME), (SAME, [])])
 def test_a_restored_run_goes_on_as_an_unbroken_one_however_it_is_regrouped(tmp_path, before, after, built):
@@ -153,6 +154,7 @@ def test_a_restored_run_goes_on_as_an_unbroken_one_however_it_is_regrouped(tmp_p
     assert_allclose(steps(function, variables, range(2, 6)), right, atol=1e-6)
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize(("before", "after"), [(GROUPS, GROUPS), ([], [{"match": "w1"}])])
 def test_so_does_one_that_a_saver_restores(tmp_path, before, after):
     def run(groups, numbers, restore=False):

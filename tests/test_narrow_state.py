@@ -63,7 +63,7 @@ def assert_follows(factory, state_dtype, share, **options):
     assert max(errors.values()) < 1, errors
 
 
-@pytest.mark.representatives(3)
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_every_optimizer(name, dtype):

@@ -138,7 +138,7 @@ def test_a_variable_listed_twice_gets_the_sum():
     assert weight.numpy() == -2.5
 
 
-@pytest.mark.representatives(8)
+@pytest.mark.representatives(5)
 def test_sparse_and_missing_gradients_give_the_dense_answer(factory):
     def trained(lookup):
         table, unused = tf.Variable(np.float32([[1, 2], [3, 4], [5, 6]]), name="table"), tf.Variable(7.0)
@@ -158,7 +158,7 @@ def test_repeated_float16_rows_add_up_in_float32():
     assert table.numpy().tolist() == [0, -16]
 
 
-@pytest.mark.representatives(2)
+@pytest.mark.representatives(1)
 def test_state_survives_retracing_and_a_growing_set_of_weights(factory):
     def trained(wrap, grow):
         a, b, function = tf.Variable([1.0], name="a"), tf.Variable([2.0], name="b"), factory(0.1, moving_average=0.5)

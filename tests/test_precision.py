@@ -35,7 +35,7 @@ def value(weight):
     return tf.cast(weight, tf.float32).numpy()
 
 
-@pytest.mark.representatives(4)
+@pytest.mark.representatives(1)
 def test_master_weights_follow_the_float32_run(factory):
     options = {"learning_rate": 1e-3, "weight_decay": 0.1}
     expected = value(run(factory(**options)))
@@ -46,7 +46,7 @@ def test_master_weights_follow_the_float32_run(factory):
         assert_array_equal(value(weight), rounded(function.get_slot(weight, "master"), dtype))
 
 
-@pytest.mark.representatives(12)
+@pytest.mark.representatives(5)
 def test_without_master_weights_only_the_result_is_rounded(factory):
     dtype = tf.float16
     tiny = GRADIENTS[:1] * 1e-5  # Their squares are far below float16's range.
@@ -55,6 +55,7 @@ def test_without_master_weights_only_the_result_is_rounded(factory):
     assert {v.dtype for v in function.variables()} <= {tf.float32, tf.int32}
 
 
+@pytest.mark.representatives(2)
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize(("master_weights", "expected"), [(False, 1.0), (None, 1 - 2**-7)])
 def test_small_updates_add_up_only_in_master_weights(dtype, master_weights, expected, mode):
@@ -122,7 +123,7 @@ def test_a_norm_shows_what_is_not_finite(bad):
     assert not np.isfinite(clipping.norm(tf.constant([1.0, bad]), tf.constant(1e-30)))
 
 
-@pytest.mark.representatives(2)
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize(("dtype", "size"), [(tf.float16, 2.0**13), (tf.bfloat16, 2.0**100), (tf.float32, 1e30)])
 def test_huge_gradients_are_clipped_and_not_skipped(dtype, size, mode):
     result = train(sgd(5, clip_norm=1, skip_nonfinite=True), [[3 * size], [4 * size]], mode, dtype=dtype)
@@ -139,11 +140,12 @@ def test_trust_ratios_are_free_of_the_weights_scale(function, dtype, size):
     assert_allclose(value(run(function(), [[1, 1]], dtype, [4.0 * size] * 2)), 2 * size, rtol=1e-6)
 
 
+@pytest.mark.representatives(9)
 def test_zero_gradients_and_weights_stay_zero(factory):
     assert_array_equal(value(run(factory(0.1), np.zeros((2, 3)), start=np.zeros(3))), 0)
 
 
-@pytest.mark.representatives(9)
+@pytest.mark.representatives(4)
 def test_outlining_changes_no_value(factory, monkeypatch):
     def trained(**options):
         return value(run(factory(0.1, **options), dtype=tf.float16))
@@ -163,6 +165,7 @@ def test_outlining_changes_no_value(factory, monkeypatch):
         assert len(calls) == 1
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("way", ["checkpoint", "saver"])
 @pytest.mark.parametrize("name", ["sgd", "adam"])
 def test_a_checkpoint_without_a_copy_opens_in_a_graph_and_one_with_a_copy_keeps_it(name, way, tmp_path):

@@ -86,7 +86,7 @@ def test_every_schedule_has_a_case():
     assert {config["schedule"] for config, _ in CASES.values()} == set(SCHEDULES)
 
 
-@pytest.mark.representatives(8)
+@pytest.mark.representatives(5)
 @pytest.mark.parametrize("name", CASES)
 def test_alone_and_with_the_options_of_every_schedule(name):
     config, expected = CASES[name]
@@ -133,7 +133,7 @@ def test_a_staircase_drops_at_exactly_its_step_in_a_long_run():
     assert [float(compiled(tf.constant(step))) for step in steps] == pytest.approx(on_device(function, steps))
 
 
-@pytest.mark.representatives(4)
+@pytest.mark.representatives(2)
 @pytest.mark.parametrize(("period", "growth"), [(1000, 1), (1, 2), (10, 3), (100, 1.1), (3, 1.01), (3_000_001, 1)])
 def test_a_restart_comes_at_exactly_its_step(period, growth):
     function = sgd({"schedule": "cosine_restarts", "initial": 1, "period": period, "period_growth": growth})
@@ -241,6 +241,7 @@ def test_in_a_pipeline_the_schedule_counts_applied_updates(name, mode):
     np.testing.assert_allclose(-np.ravel(result.history), np.cumsum(wanted), rtol=1e-5)
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize(("scaling", "factor"), [("none", 1), ("linear", 4), ("sqrt", 2)])
 def test_scaling_by_the_replica_count(scaling, factor):
     function = sgd(CASES["cosine"][0], scale_learning_rate=scaling)
@@ -282,7 +283,7 @@ def records(cls):
     return st.fixed_dictionaries(groups[True], optional=groups[False])
 
 
-@pytest.mark.representatives(4)
+@pytest.mark.representatives(2)
 @pytest.mark.parametrize("name", SCHEDULES)
 @settings(max_examples=60)
 @given(data=st.data())

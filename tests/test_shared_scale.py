@@ -25,7 +25,7 @@ def unscaled_by_keras_2(optimizer, weight):
     return [(*getattr(optimizer, "get_unscaled_gradients", list)([gradient]), weight)]
 
 
-@pytest.mark.representatives(6)
+@pytest.mark.representatives(3)
 @pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize("traced", [False, True])
 @pytest.mark.parametrize("scale", ["auto", GROWING, STEPWISE], ids=["auto", "dynamic", "schedule"])

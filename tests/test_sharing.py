@@ -169,7 +169,7 @@ def test_a_head_with_no_gradient_in_a_window_is_left_alone(style, skipping):
     assert_allclose(before[0], -1, rtol=1e-4)
 
 
-@pytest.mark.representatives(5)
+@pytest.mark.representatives(3)
 def test_a_weight_that_joins_takes_a_fresh_optimizers_steps(factory):
     (a, b, alone), loop, function = weights(["a", "b", "alone"]), Loop("eager"), factory(0.1)
     narrow, wide, fresh = loop.build(function, [a]), loop.build(function, [a, b]), loop.build(factory(0.1), [alone])

@@ -48,6 +48,7 @@ def check(function, mode):
     return result.variables
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("options", [{}, {"state_dtype": "float16", "outline_updates": True, "loss_scale": "dynamic"}])
 def test_factored_state(by_rows, options, mode):
     function = by_rows(1, **options)

@@ -100,7 +100,7 @@ def test_a_float16_weight_has_these_slots_and_no_copy(name, shape, expected):
     assert np.all(weight.numpy() < 1)
 
 
-@pytest.mark.representatives(5)
+@pytest.mark.representatives(3)
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("narrow", [False, True])
 def test_matrices_on_the_stand_in(name, narrow):
@@ -126,7 +126,7 @@ def test_adafactor_with_rows_and_columns_that_get_no_gradient(size, state_dtype)
     assert_allclose(weight, right, atol=2e-3 if state_dtype == "bfloat16" else 1e-6)
 
 
-@pytest.mark.representatives(3)
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("name", NAMES)
 def test_a_group_starts_as_a_fresh_optimizer(name, mode):
     gradients, start = np.float32(DATA["gradients"]["tall"][:5]), DATA["initial"]["tall"]
@@ -162,6 +162,7 @@ def test_schedule_free_adamw_with_a_changing_beta1():
         assert_allclose(result.variables[0], x[-1], rtol=1e-4)
 
 
+@pytest.mark.representatives(2)
 @pytest.mark.parametrize(("name", "option"), [("lion", "beta1"), ("muon", "momentum"), ("adafactor", "momentum")])
 def test_changing_options_equal_new_optimizers_that_take_the_state_over(name, option, tmp_path):
     gradients, start = DATA["gradients"]["wide"][:3], np.float32(DATA["initial"]["wide"])

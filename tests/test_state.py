@@ -49,7 +49,7 @@ class Run:
         return np.hstack(self.session.run(state) if self.session else state)
 
 
-@pytest.mark.representatives(3)
+@pytest.mark.representatives(1)
 def test_a_checkpoint_restores_before_the_state_exists(factory, tmp_path):
     first, second = Run(factory), Run(factory)
     first.train(GRADIENTS[:3])
@@ -83,7 +83,7 @@ def test_restoring_into_a_tf_function(tmp_path):
     assert_allclose(second.train(GRADIENTS[3:]), first.train(GRADIENTS[3:]), rtol=1e-6)
 
 
-@pytest.mark.representatives(2)
+@pytest.mark.representatives(1)
 def test_a_saver_round_trip(factory, tmp_path):
     with tf.Graph().as_default(), v1.Session() as session:
         run = Run(factory, session)

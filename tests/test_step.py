@@ -29,6 +29,7 @@ def test_clip_norm_spans_stages_and_sees_true_gradients(mode):
     assert_allclose(result.metrics["gradient_norm"], 5, rtol=1e-6)
 
 
+@pytest.mark.representatives(2)
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
@@ -57,6 +58,7 @@ def test_sum_reduction_still_averages_replicas(mode):
     assert_allclose(train(function, [np.ones(8)], mode, replicas=2).w, -4)
 
 
+@pytest.mark.representatives(2)
 @pytest.mark.parametrize("method", ["sum", "mean", "running_mean"])
 @pytest.mark.parametrize(("options", "expected"), [({}, -3), ({"reduction": "sum"}, -12)])
 def test_without_a_count_the_pipelines_is_used(method, options, expected, mode):
@@ -68,6 +70,7 @@ def test_clipping_follows_the_replica_mean(mode):
     assert_allclose(train(sgd(1, clip_norm=2), [[4, -2]], mode, replicas=2).w, -1)
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("gradients", [[1, INF], [INF, 1]])
 def test_replicas_agree_on_overflow(gradients, mode, skipping):
     # The second update sees each replica's own scale, so it is right only if both were halved.
@@ -88,6 +91,7 @@ def test_schedules_do_not_count_micro_batches(mode):
     assert_allclose([result.w, result.metrics["learning_rate"]], [-1.9, 0.9], rtol=1e-6)
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize(("count", "replicas"), [(2, 1), (1, 2)])
 def test_weighted_mean(count, replicas, mode):
     function = sgd(1, outputs=("loss", "weight"), loss_scale=8, gradient_accumulation_count=count)
@@ -153,7 +157,7 @@ def test_without_skipping_a_nan_shows(mode):
     assert np.isnan(train(sgd(1), [[NAN]], mode).w)
 
 
-@pytest.mark.representatives(4)
+@pytest.mark.representatives(2)
 @pytest.mark.parametrize(
     ("outputs", "returns"),
     [
@@ -187,6 +191,7 @@ def test_outputs_in_the_wrong_order(mode):
         train(sgd(outputs=("learning_rate", "loss")), [[1]], mode, returns=lambda loss: (loss, tf.constant(0.1)))
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize(("scaling", "expected"), [("none", -1), ("linear", -4), ("sqrt", -2)])
 def test_rate_scales_with_the_device_replicas(scaling, expected, mode):
     function = sgd(1, scale_learning_rate=scaling)

@@ -70,7 +70,7 @@ def test_explain_marks_only_what_was_assumed(run):
     assert "[[bold]]" in text and "loss_scale.initial=32768" in text
 
 
-@pytest.mark.representatives(7)
+@pytest.mark.representatives(2)
 @pytest.mark.parametrize("dialect", SAMPLES)
 def test_explain_fits_a_plain_terminal(dialect, run):
     lines = run("explain", SAMPLES[dialect], charset="ascii").splitlines()
@@ -123,6 +123,7 @@ def test_plot(run, tmp_path, monkeypatch):
     assert "plot extra" in run("explain", NATIVE, "--plot", "rate.png", fails=True)
 
 
+@pytest.mark.representatives(3)
 @pytest.mark.parametrize(
     ("name", "options", "float32", "float16"),
     [

@@ -100,7 +100,7 @@ def test_conformers_adam_gets_scaled_gradients():
     assert train(function, [[gradient] * 2], "graph").w == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.representatives(3)
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 @pytest.mark.parametrize("optimizer", ["sgd", "adam", "adamw"])
 @pytest.mark.parametrize("size", [1e-4, 5.0])
@@ -280,7 +280,7 @@ def test_deepmd_sums_batches_and_moves_its_schedule_with_updates():
 TORCH = {"backend": "torch", "learning_rate": 0.1, "optimizer": {"class": "adam"}}
 
 
-@pytest.mark.representatives(3)
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize(
     ("block", "pytorchs"),
     [

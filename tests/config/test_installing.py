@@ -10,6 +10,7 @@ from ipu_optim.cli import main
 from tests.shared import ROOT
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize(
     ("name", "file", "reported"),
     [

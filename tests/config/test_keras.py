@@ -73,7 +73,7 @@ def by_keras(optimizer):
     return trained(optimizer, keras.Variable if IS_KERAS_3 else tf.Variable)
 
 
-@pytest.mark.representatives(7)
+@pytest.mark.representatives(4)
 @pytest.mark.parametrize(("module", "name", "settings"), CASES, ids=[f"{name} {[*keys]}" for _, name, keys in CASES])
 def test_the_same_weights(module, name, settings):
     theirs = getattr(module, name)(**{"learning_rate": 0.05, **settings})

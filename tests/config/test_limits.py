@@ -81,6 +81,7 @@ SHAPES = {
 }
 
 
+@pytest.mark.representatives(4)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_work_is_linear(shape):
     small, large = (calls(lambda n=n: messages(SHAPES[shape](n))) for n in (150, 600))

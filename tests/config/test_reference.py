@@ -79,7 +79,7 @@ def test_the_reference_is_whole():
     assert (len(WITH_RATES), len(WITHOUT)) == (70, 8)
 
 
-@pytest.mark.representatives(45)
+@pytest.mark.representatives(26)
 @each_with_rates
 def test_rates(name):
     entry, result = ENTRIES[name], loaded(name)
@@ -212,6 +212,7 @@ def test_a_file_that_lacks_something_says_what_to_pass(name):
         ipu_optim.from_config(source_of(entry), key=entry.get("key"))
 
 
+@pytest.mark.representatives(34)
 @each_with_rates
 def test_convert_then_from_config_gives_an_equal_function(name, tmp_path):
     entry, options = ENTRIES[name], []

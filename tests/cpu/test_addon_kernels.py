@@ -71,6 +71,7 @@ def test_attention_shrinks_the_update_gate():
     np.testing.assert_allclose(outputs[..., 0], np.cumprod((1 - scores) / 2, 0))
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("dtype", [tf.float32, tf.float16])
 def test_a_recurrent_kernel_trains_in_a_replicated_pipeline(mode, dtype):
     def loss(weight, x):

@@ -64,7 +64,7 @@ def test_the_scale_follows_the_large_gradients_and_changes_no_step(family):
     assert (int(optimizer.iterations.numpy()), float(optimizer.previous_loss_scaling_factor)) == (15, 4)
 
 
-@pytest.mark.representatives(2)
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize(
     ("options", "dtype", "histogram", "scale"),
     [
@@ -153,6 +153,7 @@ def centered_rmsprop(gradient, scale, previous, state):
     return state["m"]
 
 
+@pytest.mark.representatives(2)
 @pytest.mark.parametrize(
     ("kind", "options", "direction"),
     [

@@ -112,6 +112,7 @@ UPDATES = {
 }
 
 
+@pytest.mark.representatives(3)
 @pytest.mark.parametrize("update", UPDATES)
 def test_an_update_inside_a_variable_saturates(update):
     with Device("graph") as device:

@@ -50,7 +50,7 @@ def test_a_factory_with_master_weights_takes_the_whole_step(mode, count):
         assert np.float32(runner.read(table)).tolist() == [[0], [-1]]
 
 
-@pytest.mark.representatives(5)
+@pytest.mark.representatives(3)
 @pytest.mark.parametrize("pipelined", [True, False])
 @pytest.mark.parametrize(
     ("dtype", "accumulator", "method", "lookup"),

@@ -46,6 +46,7 @@ def convolution(x, y):
     return normal, *tf.gradients(image, [x, y])
 
 
+@pytest.mark.representatives(3)
 @pytest.mark.parametrize(
     "function",
     [

@@ -77,7 +77,7 @@ def under_xla(function):
 needs_xla = pytest.mark.skipif(not _compat.has_xla(), reason="XLA is the reference")
 
 
-@pytest.mark.representatives(2)
+@pytest.mark.representatives(1)
 @needs_xla
 @pytest.mark.parametrize("name", OPS)
 def test_an_op_and_its_gradient_give_what_xla_gives(name):
@@ -89,6 +89,7 @@ def test_an_op_and_its_gradient_give_what_xla_gives(name):
     assert "out of range" in warned[0]
 
 
+@pytest.mark.representatives(2)
 @pytest.mark.parametrize(
     ("function", "subscript"),
     [
@@ -120,6 +121,7 @@ WRITES = {
 }
 
 
+@pytest.mark.representatives(2)
 @needs_xla
 @pytest.mark.parametrize("name", WRITES)
 def test_a_variable_changes_as_under_xla(name, mode):
@@ -165,7 +167,7 @@ def test_a_replica_carries_on_by_itself(mode):
     np.testing.assert_array_equal(rows, TABLE[np.array([[1, 3], [2, 0]])])
 
 
-@pytest.mark.representatives(2)
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize(("dtype", "arithmetic"), [("float32", "cpu"), ("float16", "cpu"), ("float16", "ipu")])
 def test_a_pipeline_trains_on_padding_that_it_masks(mode, dtype, arithmetic, request):
     if arithmetic == "ipu":

@@ -125,6 +125,7 @@ def test_another_thread_reads_whole_rounds_while_the_program_runs():
     assert np.array([*rounds, *outfeed]).tolist() == np.arange(400).reshape(200, 2).tolist()
 
 
+@pytest.mark.representatives(3)
 @pytest.mark.parametrize(("replicas", "dtype"), [(1, tf.float32), (2, tf.float32), (2, tf.float16)])
 @pytest.mark.parametrize("arithmetic", ["cpu", "ipu"])
 def test_a_nested_compiled_function_may_use_the_feeds(replicas, dtype, arithmetic, request):

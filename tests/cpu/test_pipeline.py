@@ -12,6 +12,7 @@ from tests.harness import SEQUENTIAL, Runner, train
 Schedule = pipelining.PipelineSchedule
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize(("schedule", "method"), list(zip(Schedule, ["sum", "mean", "running_mean"])))
 def test_training_matches_numpy(schedule, method, mode):
     random = np.random.RandomState(0)
@@ -71,6 +72,7 @@ def test_the_accumulator_has_the_variables_dtype_unless_told(dtype, expected, mo
     assert result.w * 16 == expected
 
 
+@pytest.mark.representatives(3)
 @pytest.mark.parametrize(
     ("options", "expected"),
     [

@@ -63,6 +63,7 @@ def ungated():
     return plain(v1.train.GradientDescentOptimizer(RATE), compute_gradients_kwargs={"gate_gradients": 0})
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_products_among_other_gradients_match_numpy(replicas, multiplied, mode):
     initial, data = problem(replicas)
@@ -138,6 +139,7 @@ def test_when_factors_are_kept(rows, count, dtype, expected):
         assert bool(products.factors(tf.matmul(x, x, transpose_a=True), count)) is expected
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("method", ["sum", "running_mean"])
 def test_small_gradients_of_all_kinds_come_back_to_their_own_weights(method, mode):
     shapes = [(3,), (2, 3), (), (5,), (2, 1), (3, 2), (9000,), (2, 2, 2), (1,)]

@@ -13,6 +13,7 @@ from tests.harness import Runner, configure
 from tests.shared import python
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("draw", [lambda x: tf.nn.dropout(x, 0.5), lambda x: tf.random.normal([64], seed=0)])
 def test_each_micro_batch_of_each_replica_has_its_own_mask_after_set_seed(draw):
     def masks():

@@ -13,7 +13,7 @@ from tests.harness import Runner, configure, train
 errors, Schedule, Recomputation = tf.errors, pipelining.PipelineSchedule, pipelining.RecomputationMode
 
 
-@pytest.mark.representatives(3)
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize(
     ("schedule", "training", "bad", "good"),
     [

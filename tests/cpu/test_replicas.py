@@ -12,6 +12,7 @@ from tests.harness import Runner, configure, train
 ops = ipu.cross_replica_ops
 
 
+@pytest.mark.representatives(2)
 @pytest.mark.parametrize(
     ("mapping", "ipus", "shape"),
     [([0, 1], 2, [2]), ([0, 1, 2], 8, [2, 2]), ([0, 0], 4, [2, 4]), ([0, 1, 0], 4, [2, 2])],

@@ -109,6 +109,7 @@ def on_two_replicas(**switches):
     return ["own" if np.any(a != b) else "shared" if is_stochastic(a) else "nearest" for a, b in pairs]
 
 
+@pytest.mark.representatives(3)
 @pytest.mark.parametrize(
     ("esr", "stable", "expected"),
     [

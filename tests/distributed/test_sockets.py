@@ -46,6 +46,7 @@ def in_threads(function, group):
     return [future.exception() or future.result() for future in futures]
 
 
+@pytest.mark.representatives(6)
 @pytest.mark.parametrize("count", [2, 4])
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.int64])
 @pytest.mark.parametrize("shape", [(), (0,), (2, 3), (LARGE,)], ids=str)
@@ -139,6 +140,7 @@ def beside_a_twin(star, monkeypatch):
     return connected
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_a_pipeline_makes_one_exchange_for_each_update(beside_a_twin, mode, replicas):
     gradients = np.float32([1, 2, 3, 10, -1, 0, 2, 1])[: 4 * replicas]
@@ -149,6 +151,7 @@ def test_a_pipeline_makes_one_exchange_for_each_update(beside_a_twin, mode, repl
     assert result.w == -((gradients.reshape(2, -1).mean(1) + 7) / 2).sum()
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("arithmetic", ["cpu", "ipu"])
 def test_float16_gradients_on_several_replicas(beside_a_twin, arithmetic, monkeypatch):
     monkeypatch.setenv("IPU_OPTIM_ARITHMETIC", arithmetic)

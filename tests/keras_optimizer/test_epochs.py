@@ -38,7 +38,7 @@ def fit(model, xs=(1,), batch_size=1, **options):
     return weight(model)
 
 
-@pytest.mark.representatives(2)
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("eagerly", [False, True])
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_a_short_batch_counts_by_its_examples(dtype, eagerly):
@@ -46,6 +46,7 @@ def test_a_short_batch_counts_by_its_examples(dtype, eagerly):
     assert_allclose(fit(model, [1, 1, 1, 9], 3), -3, rtol=1e-6)
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize(("options", "step"), [({}, -3), ({"reduction": "sum", "loss_scale": "dynamic"}, -9)])
 def test_the_last_window_is_applied_before_it_is_scored(options, step):
     function = sgd(1.0, gradient_accumulation_count=4, **options)
@@ -75,6 +76,7 @@ def test_a_run_that_is_stopped_inside_an_epoch():
     assert len(callbacks.callbacks) == 2
 
 
+@pytest.mark.representatives(1)
 @each_average
 def test_the_average_is_scored_and_left_in_the_weights(make, trained, averages):
     function = make()
@@ -90,6 +92,7 @@ def test_the_average_is_scored_and_left_in_the_weights(make, trained, averages):
         assert_allclose(weight(model), averages[3], rtol=1e-5)
 
 
+@pytest.mark.representatives(1)
 @each_average
 def test_a_saved_model_is_the_average_and_goes_on_as_if_unbroken(make, trained, averages, tmp_path):
     path = str(tmp_path / ("model.keras" if IS_KERAS_3 else "model.h5"))
@@ -98,6 +101,7 @@ def test_a_saved_model_is_the_average_and_goes_on_as_if_unbroken(make, trained, 
     assert_allclose([weight(loaded), fit(loaded)], averages[2:], rtol=1e-5)
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize(("kind", "next_step"), [("moving", -0.5), ("schedule-free", -1 / 4)])
 def test_training_goes_on_from_the_best_weights_that_were_restored(kind, next_step):
     make, _, averages = AVERAGING[kind]

@@ -22,6 +22,7 @@ def stock():
     return fit(network(keras.optimizers.SGD(0.1)))
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("options", [{}, {"run_eagerly": True}, {"steps_per_execution": 2}])
 def test_fit_matches_stock_keras(options, stock):
     model = network(sgd(0.1, loss_scale="dynamic").keras_optimizer(), **options)

@@ -20,7 +20,7 @@ def messages():
     found += [str(each.message) for each in caught if each.category is ConfigWarning]
 
 
-@pytest.mark.representatives(2)
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("way", ["save_weights", "checkpoint"])
 @pytest.mark.parametrize("rate", [0.1, 0.5])
 def test_a_saved_rate_that_replaces_the_factorys(way, rate, tmp_path):

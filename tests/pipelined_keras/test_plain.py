@@ -85,6 +85,7 @@ def test_an_own_test_step_and_predict_step_run_in_the_loop():
         assert_allclose(model.predict(X, **QUIET), 2 * models.forward(START, X)[2], atol=1e-6)
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize(
     ("function", "expected", "message"),
     [

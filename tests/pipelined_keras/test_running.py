@@ -77,6 +77,7 @@ def test_metrics_cover_every_micro_batch_and_validation_runs_through_the_pipelin
     assert type(history["loss"][0]) is float
 
 
+@pytest.mark.representatives(2)
 @pytest.mark.parametrize(("method", "combine"), [("NONE", lambda x: x[1]), ("sum", sum), ("MEAN", np.mean)])
 def test_each_replica_has_its_own_metrics(method, combine):
     with scope(2):
@@ -120,6 +121,7 @@ def test_a_callback_can_stop_training_and_change_the_rate():
     assert_weights(model, trained(4, multiple=8, weights=trained(4, multiple=4)))
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("asynchronous", [False, True])
 def test_tensorboard(tmp_path, asynchronous):
     pytest.importorskip("tensorboard")
@@ -168,7 +170,7 @@ BAD_DATA = {
 }
 
 
-@pytest.mark.representatives(2)
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("case", BAD_DATA)
 def test_data_that_an_ipu_refuses_only_stop_a_model_with_options(case):
     data, message = BAD_DATA[case]

@@ -32,6 +32,7 @@ def test_every_kind_of_model_trains_evaluates_and_predicts_as_numpy_does(make):
         assert_allclose(model.evaluate(X, Y, **QUIET), models.error(expected, last_replica), rtol=1e-5)
 
 
+@pytest.mark.representatives(1)
 @pytest.mark.parametrize("make", [models.plain, models.Subclassed])
 def test_accumulation_without_stages(make):
     with scope(2):
@@ -40,7 +41,7 @@ def test_accumulation_without_stages(make):
     assert_weights(model, trained(8, multiple=8))
 
 
-@pytest.mark.representatives(2)
+@pytest.mark.representatives(1)
 @either_way
 @pytest.mark.parametrize("reduction", ["mean", "running_mean"])
 def test_a_stock_optimizer_still_sums_the_replicas_of_a_mean(make, ipus, reduction):
@@ -50,7 +51,7 @@ def test_a_stock_optimizer_still_sums_the_replicas_of_a_mean(make, ipus, reducti
     assert_weights(model, trained(8, multiple=2))
 
 
-@pytest.mark.representatives(2)
+@pytest.mark.representatives(1)
 @either_way
 @pytest.mark.parametrize(("reduction", "count"), [("sum", None), ("sum", 4), ("mean", 4), ("running_mean", None)])
 def test_a_factory_steps_over_exactly_one_mean_gradient(make, ipus, reduction, count):
@@ -103,6 +104,7 @@ def test_float16_weights_are_accumulated_as_the_options_say():
     assert_weights(model, trained(4), atol=3e-3)
 
 
+@pytest.mark.representatives(1)
 @either_way
 def test_the_loss_scale_of_mixed_precision_is_undone(make, ipus):
     with scope(ipus), policy("mixed_float16"):

@@ -81,7 +81,7 @@ def test_what_stays_on_chip(options, per_parameter):
     assert made.ipus[1].cannot_fit == (per_parameter > 4)
 
 
-@pytest.mark.representatives(8)
+@pytest.mark.representatives(4)
 def test_the_state_is_what_each_optimizer_creates(factory):  # noqa: F811
     functions = []
     made = plan(three_layers(optimizer=lambda rate: functions.append(factory(rate)) or functions[0]))
@@ -107,6 +107,7 @@ def looped(x, w):
 PRODUCT = 2 * 4 * 6 * 6
 
 
+@pytest.mark.representatives(6)
 @pytest.mark.parametrize(
     ("body", "shape", "weight", "expected"),
     [

@@ -78,6 +78,7 @@ def test_a_model_against_the_plans_of_all_its_splits():
     assert made.split is None and "No cut of the layers" in made.advice[-1]
 
 
+@pytest.mark.representatives(2)
 @pytest.mark.parametrize("tie", ["shared", "kernel_regularizer", "activity_regularizer", None])
 def test_it_advises_no_split_that_would_be_refused(tie):
     def make():

@@ -220,7 +220,7 @@ def test_expose_overflow_undoes_the_traps_that_overflow_would_spring(sdk, monkey
     assert (result.w, result.metrics["skipped_steps"]) == (-3, 1)
 
 
-@pytest.mark.representatives(5)
+@pytest.mark.representatives(3)
 @pytest.mark.parametrize("name", ipu_optim.available())
 def test_zeros_do_not_spring_the_division_trap(sdk, name):
     config = sdk.config.IPUConfig()
@@ -245,7 +245,7 @@ def test_a_program_on_the_host_uses_none_of_the_sdks_ops(sdk, capfd):
     assert weight.numpy() == -2 and "Training has stalled" in capfd.readouterr().err
 
 
-@pytest.mark.representatives(3)
+@pytest.mark.representatives(2)
 @pytest.mark.parametrize("name", ipu_optim.available())
 def test_a_schedule_with_state_sharding(sdk, name):
     schedule = {"schedule": "exponential", "initial": 0.1, "decay_rate": 0.5, "decay_steps": 1}

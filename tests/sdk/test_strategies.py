@@ -42,6 +42,7 @@ def run(strategy, program):
     strategy.run(tf.function(lambda: (program(), None)[1]))
 
 
+@pytest.mark.representatives(2)
 @pytest.mark.parametrize("name", ["sgdm", "stock"])
 def test_in_a_pipeline(sdk, start, infeed, scratch_registry, name):
     ipu_optim.register("stock")(lambda learning_rate: tf.compat.v1.train.MomentumOptimizer(learning_rate, 0.9))

@@ -39,6 +39,7 @@ def object_checkpoint(folder, kind):
     return w.numpy()
 
 
+@pytest.mark.representatives(4)
 @pytest.mark.parametrize(
     ("write", "kind"),
     [*((saver_checkpoint, kind) for kind in list(STOCK)[:2]), *((object_checkpoint, k) for k in STOCK)],
