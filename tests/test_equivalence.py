@@ -84,8 +84,10 @@ def through_keras(function, problem, size):
     model = keras.Sequential([keras.Input([WIDTH]), *layers])
     model.set_weights(problem.start)
     model.compile(optimizer=function.keras_optimizer(), loss="mse")
-    model.fit(problem.x, problem.y, batch_size=size, shuffle=False, verbose=0)
-    return np.array(model.get_weights())
+    trained = []  # After the last batch, `fit` puts any average in their place.
+    reader = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: trained.append(model.get_weights()))
+    model.fit(problem.x, problem.y, batch_size=size, shuffle=False, verbose=0, callbacks=[reader])
+    return np.array(trained[-1])
 
 
 def falling(first):

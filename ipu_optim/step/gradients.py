@@ -41,7 +41,7 @@ def collected(grads_and_vars: Iterable[tuple[Any, Any]], options: Options, carri
     for gradient, weight in pairs:
         if gradient is not None and id(weight) in chosen:
             variables.check_supported(weight)
-            is_narrow = getattr(gradient, "dtype", None) == tf.float16 == options.gradient_dtype
+            is_narrow = options.gradient_dtype == "float16" and tf.float16 == getattr(gradient, "dtype", None)
             stays = is_narrow and not isinstance(gradient, tf.IndexedSlices) and uses[id(weight)] == 1
             dense = tf.convert_to_tensor(gradient) if stays else densified(gradient, weight)
             sums[id(weight)] = sums[id(weight)] + dense if id(weight) in sums else dense

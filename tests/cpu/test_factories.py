@@ -85,7 +85,9 @@ def test_a_schedule_with_clipping_and_decay(name):
     rate = 0.1 / 2 * 2**0.5  # Half of the warm-up, on two replicas.
     right = [step_of(name, w, rate, g + 0.01 * w, decay) for w, g, decay in zip(START, clipped, [0.01, 0])]
     mode = ("graph", "function")[len(name) % 2]
-    assert_allclose(steps(ipu_optim.get(name)(**SCHEDULED), mode), right, rtol=1e-4, atol=3e-7)
+    own = {"exclude_from_layer_adaptation": []} if name in ("lamb", "lars") else {}
+    rtol = 2**-9 if name == "adagrad" else 1e-4  # bfloat16 rounds the sum that it starts with.
+    assert_allclose(steps(ipu_optim.get(name)(**SCHEDULED, **own), mode), right, rtol=rtol, atol=3e-7)
 
 
 @pytest.mark.representatives(1)

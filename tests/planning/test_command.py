@@ -42,7 +42,7 @@ def test_json_is_all_that_is_on_standard_output(tmp_path):
     done = python("-m", "ipu_optim", "plan", "--tf1", "--json", tmp_path / "program.py", "--json", "x")
     assert "noise ['--json', 'x']" in done.stderr
     expected = {"ipu": 1, "parameters": 2048, "forward_flops": 16384, "stash_depth": 2}
-    expected.update(weight_bytes=4096, accumulator_bytes=4096, state_bytes=16384)
+    expected.update(weight_bytes=4096, accumulator_bytes=4096, state_bytes=2048 * 12)  # m, v and a copy.
     assert json.loads(done.stdout)["stages"][1].items() >= expected.items()
 
 

@@ -68,11 +68,18 @@ def test_the_cost_table_is_the_same_on_the_sdk():
     with stand_in.in_use():
         assert next(cost.run(SMOKE)).rows == rows
     by_name = {row["name"]: row for row in rows}
-    state = {"sgd": 0, "sgdm": 4, "adam": 8, "adam, float16 weights and master_weights": 12}
+    state = {
+        "sgd": 0,
+        "sgdm": 4,
+        "adam": 8,
+        "adam, float16 weights": 12,
+        "adam, float16 weights and no master_weights": 8,
+    }
     assert {name: by_name[name]["state_per_parameter"] for name in state} == state
     assert (by_name["lamb"]["collectives"], by_name["lamb"]["exchanged_per_parameter"]) == (4, 4)
     assert by_name["adam, a weight output"]["exchanged"] == by_name["adam"]["exchanged"] + 4
-    for title, right in ("float16 weights", (6, 4)), ("float16 weights and gradient_dtype", (4, 2)):
+    pure = "float16 weights and gradient_dtype, and no master_weights"
+    for title, right in ("float16 weights", (6, 4)), (pure, (4, 2)):
         row = by_name[f"adam, {title}"]
         assert (row["held_per_parameter"], row["exchanged_per_parameter"]) == right
 
