@@ -79,15 +79,21 @@ def through_pipeline(function, problem, size, replicas, stages, mode):
         return np.array(runner.read(weights))
 
 
+class WeightReader(keras.callbacks.Callback):
+    """Reads the trained weights, before `fit` puts any average in their place."""
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.weights = self.model.get_weights()
+
+
 def through_keras(function, problem, size):
     layers = [keras.layers.Dense(WIDTH, "tanh", use_bias=False, name=f"layer{i}") for i in range(LAYERS)]
     model = keras.Sequential([keras.Input([WIDTH]), *layers])
     model.set_weights(problem.start)
     model.compile(optimizer=function.keras_optimizer(), loss="mse")
-    trained = []  # After the last batch, `fit` puts any average in their place.
-    reader = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: trained.append(model.get_weights()))
+    reader = WeightReader()
     model.fit(problem.x, problem.y, batch_size=size, shuffle=False, verbose=0, callbacks=[reader])
-    return np.array(trained[-1])
+    return np.array(reader.weights)
 
 
 def falling(first):
