@@ -109,3 +109,10 @@ def test_in_configs():
     assert load(config, ["loss_scale.initial=4"]).function == sgd(1, loss_scale={"mode": "auto", "initial": 4})
     with pytest.raises(ConfigError, match=r"loss_scale\.mode: 'outo'.*Did you mean 'auto'"):
         sgd(1, loss_scale={"mode": "outo"})
+
+
+def test_an_edge_above_float16s_range_still_sees_saturation():
+    function = sgd(0, gradient_dtype="float16", loss_scale={"mode": "auto", "initial": 64, "edge": 2**20})
+    weight = tf.Variable(0, dtype=tf.float16)
+    function.optimizer().minimize(lambda: tf.cast(weight, tf.float32) * (65504 / 64))
+    assert function.metrics["loss_scale"].numpy() == 32

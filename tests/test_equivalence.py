@@ -13,6 +13,7 @@ from ipu_optim import ipu, registry
 from ipu_optim._compat.keras import keras
 from tests import registered
 from tests.harness import SEQUENTIAL, Runner, train
+from tests.keras_optimizer.networks import LastTrained
 
 factory = registered.factory
 
@@ -79,21 +80,14 @@ def through_pipeline(function, problem, size, replicas, stages, mode):
         return np.array(runner.read(weights))
 
 
-class WeightReader(keras.callbacks.Callback):
-    """Reads the trained weights, before `fit` puts any average in their place."""
-
-    def on_train_batch_end(self, batch, logs=None):
-        self.weights = self.model.get_weights()
-
-
 def through_keras(function, problem, size):
     layers = [keras.layers.Dense(WIDTH, "tanh", use_bias=False, name=f"layer{i}") for i in range(LAYERS)]
     model = keras.Sequential([keras.Input([WIDTH]), *layers])
     model.set_weights(problem.start)
     model.compile(optimizer=function.keras_optimizer(), loss="mse")
-    reader = WeightReader()
-    model.fit(problem.x, problem.y, batch_size=size, shuffle=False, verbose=0, callbacks=[reader])
-    return np.array(reader.weights)
+    last = LastTrained()
+    model.fit(problem.x, problem.y, batch_size=size, shuffle=False, verbose=0, callbacks=[last])
+    return last.weights.reshape(np.shape(problem.start))
 
 
 def falling(first):

@@ -151,3 +151,10 @@ def test_the_later_of_two_restores_wins_for_a_weight_that_is_created_afterwards(
     model.w = tf.Variable(0.0)
     Loop("eager").build(function, [model.w])(1)
     assert_allclose(model.w.numpy(), -2.9 - 2.71, rtol=1e-6)
+
+
+def test_format_1s_slots_of_a_mirrored_strategy_are_not_taken_for_another_algorithms():
+    function = sgdm(0.1)
+    checkpoint = tf.train.Checkpoint(w=tf.Variable(0.0, name="w"), optimizer=function)
+    checkpoint.read(str(RELEASED / "mirrored" / "sgdm")).expect_partial()
+    assert function.metrics["applied_steps"].numpy() == 3

@@ -263,6 +263,10 @@ def test_a_rate_taken_for_the_loss_is_refused(mode):
         train(sgd(0.1), [[1]], mode, extra=[np.float32([0.1])], returns=lambda loss, rate: (rate, loss))
 
 
+def test_eager_outputs_cannot_be_traced_to_a_variable_and_are_accepted():
+    assert sgd(outputs=("loss", "learning_rate"))(tf.constant(3.0), 0.1).loss.numpy() == 3
+
+
 @pytest.mark.parametrize(("reduction", "expected"), [("mean", -3), ("sum", -12)])
 def test_a_loss_per_example(reduction, expected, mode):
     assert train(sgd(1, reduction=reduction), [[1]], mode, returns=lambda loss: loss * [1, 2, 3, 6]).w == expected

@@ -21,6 +21,7 @@ FOREIGN = {
     "optimiser": {"optimiser": "sgd", "lr": 0.1, "micro_batch_size": 8, "dataset": "imagenet", "nesterov": True},
     "model and dataset": {"model": "resnet", "dataset": "imagenet", "micro_batch_size": 8, "lr": 0.1, "betas": [0, 1]},
     "num_epochs": {"model_name": "resnet50", "dataset": "imagenet", "micro_batch_size": 8, "lr": 0.1, "lr_gamma": 1},
+    "an image model's sizes": {"model_name": "vit", "dataset": "imagenet", "micro_batch_size": 8, "betas": [0, 1]},
     "type and args": {"optimizer": {"type": "Adam", "args": {"lr": 3e-5}}, "arch": {"type": "Frozen"}},
     "type and settings": {"optimizer": {"type": "SGD", "lr": 0.02}, "total_epochs": 12},
     "MMDetection": {"optimizer": {"type": "SGD"}, "optimizer_config": {"grad_clip": None}, "lr_config": {"step": 8}},

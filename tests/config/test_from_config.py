@@ -120,6 +120,7 @@ def test_bad_arguments(arguments, message, tmp_path):
         (BERT, "loss_scaling=1e20", 8, r"loss_scaling: 1e\+20 is not valid as loss_scale: .*2\*\*40"),
         (BERT, "warmup=1000", 6, "warmup: 1000 is not valid: the run has only 1000 steps"),
         (CNNS, "learning_rate_schedule='0.7,0.5'", 9, "learning_rate_schedule: '0.7,0.5' is not valid as .*greater"),
+        (DEEPMD, "learning_rate.warmup_steps=1000", 7, "learning_rate.warmup_steps: 1000 .* has only 1000 steps"),
         (DEEPMD, "learning_rate.start_lr=fast", 4, "learning_rate.start_lr: 'fast' is not valid: expected a number"),
         (DEEPMD, "learning_rate.smoth=true", 7, "learning_rate.smoth: True .* Did you mean 'smooth'"),
         (OPTIMIZER_CONFIG, "optimizer.adamw.beta1=0.5", 6, "optimizer.adamw.beta1: 0.5 .* Did you mean 'beta_1'"),

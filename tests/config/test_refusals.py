@@ -132,7 +132,7 @@ def test_newbob_needs_the_trainer():
 
 def test_how_ignored_keys_are_written():
     config = apply_settings(GARDEN, ["task.losses.l2_weight_decay=0.1"])
-    for ignore in (["L2-Weight-Decay"], "losses.l2_weight_decay", {"task", "task.losses"}):
+    for ignore in (["L2-Weight-Decay"], "losses.l2_weight_decay", ["task", "task.losses"], {"task.losses"}):
         assert from_config(config, ignore=ignore) == from_config(GARDEN)
     assert config["task"]["losses"] == {"l2_weight_decay": 0.1}
     assert from_config({**NATIVE, "owner": "x", "folder": "y"}, ignore=["owner", "folder"]) == from_config(NATIVE)

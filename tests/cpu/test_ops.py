@@ -78,6 +78,13 @@ def test_the_ipu_seed_repeats_a_run_and_each_replica_has_its_own_masks(identical
     assert np.array_equal(first[0, 0], first[0, 1]) == identical
 
 
+def test_identical_replicas_share_their_masks_beside_variables_that_differ():
+    last = tf.Variable(tf.zeros(64), trainable=False)
+    ipu.utils.reset_ipu_seed(5, experimental_identical_replicas=True)
+    masks = on_replicas("function", lambda x: dropout(last.assign(x)), np.ones((2, 64)), 2)
+    assert np.array_equal(*masks[0]) and set(masks.flat) == {0, 2}
+
+
 def test_gelu_is_approximate_by_default():
     assert ipu.nn_ops.gelu(tf.constant(1.0)).numpy() == pytest.approx((1 + math.tanh(0.7978846 * 1.044715)) / 2)
     assert ipu.nn_ops.gelu(tf.constant(1.0), False).numpy() == pytest.approx((1 + math.erf(0.5**0.5)) / 2)

@@ -28,7 +28,6 @@ def test_a_model_that_was_saved_while_a_group_was_frozen_continues(name, tmp_pat
     assert (model.get_weights()[0] != table).all()
 
 
-@pytest.mark.representatives(1)
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize("way", ["save_weights", "checkpoint"])
 def test_state_loads_into_other_groups(way, order, tmp_path):
@@ -56,3 +55,14 @@ def test_a_callback_sets_the_rate_of_groups_that_have_none_of_their_own():
 def test_a_match_by_variable_cannot_be_saved():
     with pytest.raises(ConfigError, match=r"groups: .* a saved model cannot hold it"):
         sgd(0.1, groups=[{"match": tf.Variable(0.0)}]).keras_optimizer().get_config()
+
+
+def test_a_checkpoint_reaches_a_new_group_before_the_optimizer_is_built(tmp_path):
+    path, model = str(tmp_path / "state"), network(adam(0.05).keras_optimizer())
+    fit(model)
+    tf.train.Checkpoint(optimizer=model.optimizer).write(path)
+    optimizer = adam(0.05, groups=[{"match": "head/"}]).keras_optimizer()
+    tf.train.Checkpoint(optimizer=optimizer).read(path).expect_partial()
+    resumed = network(optimizer)
+    resumed.set_weights(model.get_weights())
+    assert_allclose(fit(resumed), fit(model), atol=1e-6)

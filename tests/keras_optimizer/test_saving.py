@@ -230,3 +230,15 @@ def test_a_checkpoint_without_a_copy_matches_all_of_the_state():
     program.fit(model)
     status.expect_partial().assert_existing_objects_matched()
     assert int(model.optimizer.iterations) == 4
+
+
+def test_a_saved_rate_is_reported_only_where_it_is_news(tmp_path):
+    models = [network(sgd(0.1).keras_optimizer()) for _ in range(2)]
+    saving, fresh = (tf.train.Checkpoint(optimizer=model.optimizer) for model in models)
+    models[0].optimizer.learning_rate = 0.01
+    path = saving.write(str(tmp_path / "state"))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", ConfigWarning)
+        saving.read(path)
+    with pytest.warns(ConfigWarning, match=r"0\.01, replaces the factory's 0\.1"):
+        fresh.read(path)
