@@ -33,10 +33,10 @@ def pytest_configure(config: Any) -> None:
     if config.getoption("ipu_fallback") or config.getoption("ipu_arithmetic"):
         install()
     if config.getoption("ipu_arithmetic"):
-        from ipu_optim.cpu._engine import arithmetic
+        from ipu_optim.cpu import hooks
 
         patch = pytest.MonkeyPatch()
-        patch.setenv(arithmetic.VARIABLE, "ipu")
+        patch.setenv(hooks.ARITHMETIC_VARIABLE, "ipu")
         config.add_cleanup(patch.undo)
         if choice().is_sdk:
-            config.issue_config_time_warning(IpuWarning(arithmetic.NOT_FOR_THE_SDK), stacklevel=2)
+            config.issue_config_time_warning(IpuWarning(hooks.ARITHMETIC_IS_NOT_FOR_THE_SDK), stacklevel=2)

@@ -79,8 +79,6 @@ def backend() -> str:
 def install() -> None:
     """Make `tensorflow.python.ipu` and `keras.ipu` importable, as the CPU fallback. With the SDK it does nothing."""
     if not choice().is_sdk:
-        from ipu_optim.cpu import _alias
-        from ipu_optim.cpu.keras import _alias as keras_alias
+        from ipu_optim.cpu import hooks
 
-        _alias.install(SDK)
-        keras_alias.install()
+        hooks.install(SDK)

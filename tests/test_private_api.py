@@ -139,8 +139,8 @@ def foreign_names(trees):
     return {name for name in used - defined if is_private(name) and not name.startswith("_ipu_optim")}
 
 
-INSIDE = [tree for path, tree in TREES.items() if path.parts[0] == "_compat"]
-OUTSIDE = {path: tree for path, tree in TREES.items() if path.parts[0] != "_compat"}
+INSIDE = [tree for path, tree in TREES.items() if "_compat" in path.parts]
+OUTSIDE = {path: tree for path, tree in TREES.items() if "_compat" not in path.parts}
 
 
 @pytest.mark.parametrize("names", OWNERS, ids=lambda names: names.split()[0])

@@ -101,7 +101,7 @@ def _race(name: str, model: Model, effort: Effort) -> Table:
 
 def _program(model: Model, case: Case) -> Callable[[], float]:
     """Return a function that trains in two stages, and returns the last loss."""
-    from ipu_optim.cpu._engine import tally
+    from ipu_optim.cpu import hooks
 
     ipu, work = ipu_optim.ipu, model.work
     function = ipu_optim.adam(
@@ -128,7 +128,7 @@ def _program(model: Model, case: Case) -> Callable[[], float]:
         ipu.pipelining_ops.pipeline(stages, repeat_count=work.updates, **queues, **function.pipeline_kwargs)
 
     def run_once() -> float:
-        counting: Any = tally.collecting() if case.counted else contextlib.nullcontext()
+        counting: Any = hooks.counting_lost_values() if case.counted else contextlib.nullcontext()
         with mock.patch.dict(os.environ, IPU_OPTIM_ARITHMETIC=case.arithmetic), counting:
             strategy.run(train)
         return float(outfeed.dequeue()[0])

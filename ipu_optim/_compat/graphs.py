@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterator
+from typing import Iterator
 
 import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import control_flow_util
-from tensorflow.python.saved_model import save_context
 
 
 def enclosing_graphs() -> Iterator[tf.Graph]:
@@ -39,12 +38,6 @@ def is_loop_body(graph: tf.Graph) -> bool:
     return type(graph).__name__ == "WhileBodyFuncGraph"
 
 
-def forget_name_scopes(graph: tf.Graph) -> None:
-    """Let name scopes be entered again with no `_1` suffix, as they would be in a new graph."""
-    taken = {op.name.lower() for op in graph.get_operations()}
-    graph._names_in_use = {name: count for name, count in graph._names_in_use.items() if name in taken}
-
-
 def compiling_with_xla() -> bool:
     return bool(control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()))
 
@@ -53,19 +46,5 @@ def current_device() -> str:
     return str(context.context().device_name if tf.executing_eagerly() else tf.no_op().device)
 
 
-def set_device(op: tf.Operation, device: str) -> None:
-    op._set_device(device)
-
-
 def is_eager_tensor(tensor: object) -> bool:
     return isinstance(tensor, ops.EagerTensor)
-
-
-def override_reduction(strategy: tf.distribute.Strategy, reduce: Callable[[Any, Any], Any]) -> None:
-    """Make a strategy reduce each value with `reduce(reduce_op, value)`."""
-    strategy.extended._reduce_to = lambda reduce_op, value, *_, **__: reduce(reduce_op, value)
-
-
-def is_saving_a_model() -> bool:
-    """Whether functions are being traced for a SavedModel."""
-    return bool(save_context.in_save_context())

@@ -32,9 +32,9 @@ def run(tf1: bool, arithmetic: str | None, script: str, args: tuple[str, ...]) -
     with user_errors():
         install()
         _choose(arithmetic)
-    from ipu_optim.cpu._engine import tally
+    from ipu_optim.cpu import hooks
 
-    with tally.collecting() as counts:
+    with hooks.counting_lost_values() as counts:
         try:
             _script.run(script, args, tf1=tf1)
         except Exception as error:
@@ -45,9 +45,9 @@ def run(tf1: bool, arithmetic: str | None, script: str, args: tuple[str, ...]) -
 
 
 def _choose(name: str | None) -> None:
-    from ipu_optim.cpu._engine import arithmetic
+    from ipu_optim.cpu import hooks
 
     if name:  # Through the environment, so that it reaches the processes that the script starts.
-        os.environ[arithmetic.VARIABLE] = name
-    if (arithmetic.is_the_ipus() or name) and choice().is_sdk:
-        warnings.warn(arithmetic.NOT_FOR_THE_SDK, IpuWarning, stacklevel=2)
+        os.environ[hooks.ARITHMETIC_VARIABLE] = name
+    if (hooks.uses_ipu_arithmetic() or name) and choice().is_sdk:
+        warnings.warn(hooks.ARITHMETIC_IS_NOT_FOR_THE_SDK, IpuWarning, stacklevel=2)

@@ -10,7 +10,7 @@ import sys
 from types import ModuleType
 from typing import Any, Iterator
 
-from ipu_optim._compat import batch_norm
+from ipu_optim.cpu._compat import batch_norm
 
 _PACKAGE = __name__.rpartition(".")[0]
 _FROM_POPLAR = ("popdist", "libpvti")

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from ipu_optim import _compat
+from ipu_optim.cpu import _compat
 from ipu_optim.cpu._engine import arguments, host, markers, program, verdict
 from ipu_optim.errors import IpuWarning
 

@@ -8,7 +8,7 @@ from typing import Any, Iterator, Sequence
 
 import tensorflow as tf
 
-from ipu_optim import _compat
+from ipu_optim.cpu import _compat
 from ipu_optim.cpu._engine import arguments, host, markers, program, system, verdict
 
 

@@ -8,7 +8,7 @@ from typing import Any, Callable, Mapping, Sequence
 
 import tensorflow as tf
 
-from ipu_optim import _compat
+from ipu_optim.cpu import _compat
 from ipu_optim.cpu._engine import arithmetic, functions, markers, program, system
 from ipu_optim.cpu.ops import cross_replica_ops
 

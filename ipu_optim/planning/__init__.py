@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from ipu_optim import schema
 from ipu_optim.backend import choice, install
-from ipu_optim.cpu._engine import host, watching
+from ipu_optim.cpu import hooks
 from ipu_optim.device.memory import IPU_BYTES
 from ipu_optim.errors import BackendError, ConfigError
 from ipu_optim.planning import estimate, inventory, scales
@@ -38,7 +38,7 @@ def plan(
     install()
     planner = _Planner(micro_batches if loss_scale else 0, ipu_memory)
     try:
-        with watching.watched_by(planner):
+        with hooks.watched_by(planner):
             program()
     except _Planned:
         pass
@@ -66,7 +66,7 @@ class _Planner:
     def see_layer(self, position: int, name: str, ops: Sequence[tf.Operation], adds_loss: bool) -> None:
         self._layers.append(inventory.Layer(position, name, ops, adds_loss))
 
-    def see(self, traced: watching.Traced) -> None:
+    def see(self, traced: hooks.Traced) -> None:
         layers, self._layers = sorted(self._layers, key=lambda layer: layer.position), []
         self._just_measured = bool(self._micro_batches and traced.result)
         if self._plan is None and (self._just_measured or not self._micro_batches):
@@ -83,7 +83,7 @@ class _Planner:
                 return [done + 1]
 
         done = tf.while_loop(lambda done: done < self._micro_batches, step, [0], parallel_iterations=1)
-        return host.run(functools.partial(self._stop, self._just_measured), tf.nest.flatten(done)[0]).op
+        return hooks.run_on_host(functools.partial(self._stop, self._just_measured), tf.nest.flatten(done)[0]).op
 
     def _stop(self, has_measured: bool, _: Any) -> None:
         self._has_measured, self.is_done = has_measured or self._has_measured, True

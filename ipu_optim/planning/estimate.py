@@ -7,8 +7,8 @@ from typing import Any, Collection, Sequence
 
 import tensorflow as tf
 
-from ipu_optim.cpu._engine import markers, stages, system
-from ipu_optim.cpu._engine.watching import Traced
+from ipu_optim.cpu import hooks
+from ipu_optim.cpu.hooks import Traced
 from ipu_optim.device.pipelines import Pipeline
 from ipu_optim.planning import advice, splitting, timeline
 from ipu_optim.planning.inventory import Inventory, Layer, Part, size_of
@@ -17,7 +17,7 @@ from ipu_optim.planning.results import Costs, Ipu, Plan, Split, Stage
 
 def plan_of(traced: Traced, layers: Sequence[Layer], ipu_memory: int) -> Plan:
     """Call this inside the micro-batch's graph. `layers` are those of a Keras model, if it is one."""
-    configuration, inventory = system.state.configuration, Inventory(traced)
+    configuration, inventory = hooks.configuration(), Inventory(traced)
     devices = [stage.ipu for stage in traced.stages]
     pipeline = Pipeline(
         traced.plan.schedule, devices, bool(traced.result), bool(configuration and configuration.io_tiles)
@@ -54,7 +54,7 @@ def plan_of(traced: Traced, layers: Sequence[Layer], ipu_memory: int) -> Plan:
     return dataclasses.replace(plan, advice=advice.for_plan(plan, pipeline, weights, bool(can_split)))
 
 
-def _stage(part: Part, stage: stages.Stage, pipeline: Pipeline, on_chip: Collection[str]) -> Stage:
+def _stage(part: Part, stage: hooks.Stage, pipeline: Pipeline, on_chip: Collection[str]) -> Stage:
     depth, is_last = pipeline.stash_depth(stage.number), stage.number == len(pipeline.devices) - 1
     kept = sum(part.kept.values())
     return Stage(
@@ -75,13 +75,12 @@ def _stage(part: Part, stage: stages.Stage, pipeline: Pipeline, on_chip: Collect
 
 def _ipu(number: int, own: Sequence[Stage], ipu_memory: int) -> Ipu:
     sums: dict[str, Any] = {each.name: sum(getattr(s, each.name) for s in own) for each in dataclasses.fields(Costs)}
-    is_one = number != stages.ALL_DEVICES
+    is_one = number != hooks.ALL_DEVICES
     return Ipu(**sums, ipu=number, cannot_fit=is_one and sums["on_chip_bytes"] > ipu_memory)
 
 
 def _refusals(pipeline: Pipeline, count: int | None) -> list[str]:
-    facts = markers.facts_in(op.node_def for op in tf.compat.v1.get_default_graph().get_operations())
-    found = [*(message for _, message in facts.get("refusal", ())), count and pipeline.count_problem(count)]
+    found = [*hooks.refusals(tf.compat.v1.get_default_graph()), count and pipeline.count_problem(count)]
     return [f"An IPU would refuse this. {message}" for message in found if message]
 
 

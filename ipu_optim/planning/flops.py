@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.cpu._engine import functions
+from ipu_optim.cpu import hooks
 from ipu_optim.planning import products
 
 _LONGEST_LOOP = 100_000
@@ -50,15 +50,15 @@ class Counter:
         self.unknown: list[str] = outer.unknown if outer else []
 
     def flops(self, op: tf.Operation) -> int:
-        if op.type in functions.CALLS:
+        if op.type in hooks.CALLS:
             return self._of_graph(_callee(op, op.get_attr("f")), op.inputs)
-        if op.type in functions.BRANCHES:
+        if op.type in hooks.BRANCHES:
             is_if = op.type.endswith("If")
             names = [op.get_attr("else_branch"), op.get_attr("then_branch")] if is_if else op.get_attr("branches")
             taken = self._value(op.inputs[0])
             possible = names if taken is None else names[int(taken) :][:1] or names[-1:]
             return max(self._of_graph(_callee(op, name), op.inputs[1:]) for name in possible)
-        if op.type in functions.LOOPS:
+        if op.type in hooks.LOOPS:
             once = self._of_graph(_callee(op, op.get_attr("body")), op.inputs, varying=True)
             count = self._length(op) if once else 0
             if count is None:
@@ -109,7 +109,7 @@ class Counter:
 
     def _computed(self, tensor: tf.Tensor) -> Any:
         op = tensor.op
-        if op.type in functions.LOOPS:
+        if op.type in hooks.LOOPS:
             return self._loop(op)[1][tensor.value_index]
         if op.type in _ARITHMETIC:
             operands = [self._value(x) for x in op.inputs]

@@ -9,8 +9,8 @@ from typing import Any, Iterable, NamedTuple, Sequence
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.cpu._engine import accumulation, dataflow, markers, stages
-from ipu_optim.cpu._engine.watching import Traced
+from ipu_optim.cpu import hooks
+from ipu_optim.cpu.hooks import Traced
 from ipu_optim.device.memory import SMALLEST_OFFLOADED
 from ipu_optim.planning import flops, optimizer_state
 
@@ -92,14 +92,14 @@ class Inventory:
         place = last
         for op in self._flops:
             if op in self._backward:
-                source = stages.differentiated_by(op)
+                source = hooks.differentiated_by(op)
                 place = by_name.get(source, last) if source else place
                 parts[place].backward_flops += self._flops[op]
                 parts[place].kept.update((id(x), size_of(x)) for x in self._activations_used_by(op))
                 continue
             number = owner.get(op, 0 if op in leading else last)
             parts[number].forward_flops += self._flops[op]
-            if _is_random(op) or markers.CHECKPOINT in op.name:
+            if _is_random(op) or hooks.is_checkpoint(op):
                 parts[number].not_recomputed += sum(map(size_of, op.outputs))
             for handle in (x.op for x in op.inputs if x.op in self._weights):
                 first = first_user[handle] = min(first_user.get(handle, number), number)
@@ -128,26 +128,26 @@ class Inventory:
         found = {_original(x).op for x in inputs}
         for op in self._graph.get_operations():
             follows = op.type not in _SHAPE_ONLY and any(_original(x).op in found for x in op.inputs)
-            if _is_random(op) or (follows and markers.FROM_SEED not in op.name):
+            if _is_random(op) or (follows and not hooks.is_from_seed(op)):
                 found.add(op)
         return found
 
     def _weights_of(self, traced: Traced) -> dict[tf.Operation, Weight]:
         used = {x.op for op in self._forward & self._staged for x in op.inputs}
         read = [(v, handle.op) for v, handle in _compat.variables_read_by(self._graph) if handle.op in used]
-        read = [(variable, handle) for variable, handle in read if not dataflow.is_bookkeeping(variable)]
+        read = [(variable, handle) for variable, handle in read if not hooks.is_bookkeeping(variable)]
         trained = {id(_compat.unwrap(variable).handle) for _, variable in traced.gradients}
         state = collections.defaultdict(list, optimizer_state.by_weight(traced))
 
         def accumulator(variable: tf.Variable) -> tf.TensorSpec | None:
-            dtype = id(variable.handle) in trained and accumulation.dtype_for(variable, traced.plan.accumulator_dtype)
+            dtype = id(variable.handle) in trained and hooks.accumulator_dtype(variable, traced.plan.accumulator_dtype)
             return tf.TensorSpec(variable.shape, dtype) if dtype else None
 
         return {handle: Weight(v, accumulator(v), state[id(v.handle)]) for v, handle in read}
 
 
 def _is_random(op: tf.Operation) -> bool:
-    return op.type.startswith(("Random", "StatelessRandom", "TruncatedNormal")) and markers.FROM_SEED not in op.name
+    return op.type.startswith(("Random", "StatelessRandom", "TruncatedNormal")) and not hooks.is_from_seed(op)
 
 
 def _original(tensor: tf.Tensor) -> tf.Tensor:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.cpu._engine.watching import Traced
+from ipu_optim.cpu.hooks import Traced
 
 
 class Piece(NamedTuple):

@@ -11,8 +11,8 @@ from typing import Any, Sequence
 import numpy as np
 import tensorflow as tf
 
-from ipu_optim.cpu._engine import accumulation, host, sparse, stages
-from ipu_optim.cpu._engine.watching import Traced
+from ipu_optim.cpu import hooks
+from ipu_optim.cpu.hooks import Traced
 from ipu_optim.device.arithmetic import LARGEST
 from ipu_optim.errors import ConfigError
 from ipu_optim.planning import flops
@@ -49,7 +49,9 @@ class Gauge:
         """Add a backward pass of the unscaled loss to the micro-batch's graph, and record its values."""
         loss, weights = _unscaled_loss(traced), [variable for _, variable in traced.gradients]
         seed = tf.identity(tf.ones_like(loss))
-        pairs = [(sparse.dense(g), w) for g, w in zip(tf.gradients(loss, weights, seed), weights) if g is not None]
+        pairs = [
+            (hooks.dense_gradient(g), w) for g, w in zip(tf.gradients(loss, weights, seed), weights) if g is not None
+        ]
         tensors = _scaled_with(seed, [gradient for gradient, _ in pairs])
         in_float16 = [x for x in tensors if x.dtype == tf.float16]
         weight_of = {id(_before_casts(gradient)): weight for gradient, weight in pairs}
@@ -58,7 +60,7 @@ class Gauge:
             if id(tensor) in weight_of:
                 self._record(tensor, f"the gradient of {weight_of[id(tensor)].name}", _Site(True))
             elif tensor is seed or tensor.op.type not in _MOVES:
-                source = stages.differentiated_by(tensor.op)
+                source = hooks.differentiated_by(tensor.op)
                 name = (
                     f"the gradient through {source}, in stage {stage_of[source]}"
                     if source in stage_of
@@ -68,11 +70,11 @@ class Gauge:
         for gradient, weight in (
             pairs if traced.plan.method.name == "SUM" and not tf.is_tensor(traced.plan.count) else ()
         ):
-            if accumulation.dtype_for(weight, traced.plan.accumulator_dtype) == tf.float16:
+            if hooks.accumulator_dtype(weight, traced.plan.accumulator_dtype) == tf.float16:
                 self._record(gradient, f"the sum for {weight.name}", _Site(True, traced.plan.count))
 
     def _record(self, tensor: tf.Tensor, name: str, site: _Site) -> None:
-        host.run(functools.partial(self._add, self._sites.setdefault(name, site)), tf.cast(tensor, tf.float32))
+        hooks.run_on_host(functools.partial(self._add, self._sites.setdefault(name, site)), tf.cast(tensor, tf.float32))
 
     def _add(self, site: _Site, values: np.ndarray) -> None:
         sizes = np.abs(values[values != 0])

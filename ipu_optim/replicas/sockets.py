@@ -15,7 +15,7 @@ from typing import Any, Sequence
 import numpy as np
 import tensorflow as tf
 
-from ipu_optim.cpu._engine import markers
+from ipu_optim.cpu import hooks
 
 _HEADER = struct.Struct("qq4s")
 """What precedes a worker's array: the key of the sum, the number of elements and their type."""
@@ -39,7 +39,7 @@ class SocketPairs:
     def sum(self, tensor: tf.Tensor, key: int) -> tf.Tensor:
         if tf.executing_eagerly():  # An op would turn Ctrl-C into an error of its own.
             return tf.constant(self._sum(tensor.numpy(), key))
-        total = tf.numpy_function(lambda array: self._sum(array, key), [tensor], tensor.dtype, name=markers.PROCESS_SUM)
+        total = tf.numpy_function(lambda array: self._sum(array, key), [tensor], tensor.dtype, name=hooks.PROCESS_SUM)
         total.set_shape(tensor.shape)
         return total
 

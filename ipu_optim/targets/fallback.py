@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ipu_optim import _compat
-from ipu_optim.cpu._engine import accumulation, host, markers, program, system
+from ipu_optim.cpu import hooks
 from ipu_optim.targets.base import HIDDEN_OVERFLOW, Accumulation, Replicated, traces_float16, under_an_ipu_strategy
 
 
@@ -13,16 +13,16 @@ class Fallback(Replicated):
     """It skips by a branch, which is faster on a CPU. Tests set `skips_by_selection` to run the IPU's way too."""
 
     def accumulation(self, callers: _compat.Callers) -> Accumulation | None:
-        found = accumulation.current()
+        found = hooks.current_accumulation()
         return Accumulation(found[0], found[1].name) if found else None
 
     def tell(self, message: str, value: Any) -> Any:
-        return host.warn(message, value)
+        return hooks.warn_on_host(message, value)
 
     def require_visible_overflow(self) -> None:
         if traces_float16():
-            markers.declare(needs_visible_overflow=HIDDEN_OVERFLOW("this IPU saturates float16 or stops at it"))
+            hooks.require_visible_overflow(HIDDEN_OVERFLOW("this IPU saturates float16 or stops at it"))
 
     def rounds_stochastically(self) -> bool:
-        on_the_device = program.is_tracing() or under_an_ipu_strategy()
-        return bool(on_the_device and system.state.configuration and system.state.behaviour.rounds_updates)
+        on_the_device = hooks.is_tracing() or under_an_ipu_strategy()
+        return on_the_device and hooks.rounds_updates()

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 import ipu_optim
 from ipu_optim import IpuWarning, ipu
-from ipu_optim._compat import wrapped
 from ipu_optim._compat.keras import IS_KERAS_3, keras
+from ipu_optim.cpu._compat import wrapped
 from ipu_optim.cpu.keras import layers, optimizers
 from ipu_optim.cpu.keras.optimizers import ALSGradientAccumulationOptimizer, ALSOptimizer
 from tests.cpu.programs import refused

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from ipu_optim import ConfigError, IpuWarning, _compat, ipu
+from ipu_optim import ConfigError, IpuWarning, ipu
+from ipu_optim.cpu import _compat
 from ipu_optim.cpu._engine import tally
 from tests.cpu.float16 import Device, compute, half, hard_cases, to_half
 from tests.cpu.programs import Outfeed, pipelining, plain, refused, v1

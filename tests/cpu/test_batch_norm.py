@@ -6,7 +6,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose
 from tensorflow.python.ops import gen_nn_ops
 
-from ipu_optim._compat import batch_norm
+from ipu_optim.cpu._compat import batch_norm
 from tests.harness import Runner
 
 

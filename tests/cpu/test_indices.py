@@ -8,7 +8,8 @@ import pytest
 import tensorflow as tf
 
 import ipu_optim
-from ipu_optim import IpuWarning, _compat, ipu
+from ipu_optim import IpuWarning, ipu
+from ipu_optim.cpu import _compat
 from tests.cpu.programs import Outfeed, on_replicas, pipelining
 from tests.harness import SEQUENTIAL, Runner
 

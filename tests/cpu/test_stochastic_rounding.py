@@ -7,7 +7,8 @@ import pytest
 import tensorflow as tf
 
 import ipu_optim
-from ipu_optim import IpuWarning, _compat, ipu
+from ipu_optim import IpuWarning, ipu
+from ipu_optim.cpu import _compat
 from tests.cpu.float16 import FINITE, Device, Esr, compute, hard_cases, neighbours, to_half
 from tests.cpu.programs import Outfeed, pipelining, plain, v1
 from tests.harness import SEQUENTIAL

@@ -11,7 +11,7 @@ from typing import Any, Callable, Iterable, Sequence
 
 import tensorflow as tf
 
-from ipu_optim import _compat
+from ipu_optim.cpu import _compat
 from ipu_optim.cpu._engine import markers
 from ipu_optim.cpu._engine.stages import ALL_DEVICES, Stage
 from ipu_optim.errors import IpuWarning

@@ -7,7 +7,7 @@ from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 
-from ipu_optim import _compat
+from ipu_optim.cpu import _compat
 from ipu_optim.cpu._engine import accumulation, arguments, arithmetic, functions, stages, watching
 from ipu_optim.cpu._engine.dataflow import Dataflow
 from ipu_optim.cpu._engine.optimizer_output import capturing

@@ -8,7 +8,7 @@ from typing import Any, Callable, ContextManager
 
 import tensorflow as tf
 
-from ipu_optim import _compat
+from ipu_optim.cpu import _compat
 from ipu_optim.cpu._engine import markers
 
 PLACE = "_ipu_optim_place"

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from ipu_optim import _compat
+from ipu_optim.cpu import _compat
 from ipu_optim.cpu.eager.backprop import GradientCaptureContext
 from ipu_optim.cpu.ipu_outfeed_queue import IPUOutfeedQueue
 

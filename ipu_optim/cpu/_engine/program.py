@@ -7,7 +7,7 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
-from ipu_optim import _compat
+from ipu_optim.cpu import _compat
 from ipu_optim.cpu._engine import binding, functions, notes, system, uncompiled
 from ipu_optim.device.arithmetic import Behaviour
 

@@ -7,7 +7,7 @@ from typing import Any, Callable, Mapping, NamedTuple, NoReturn, Sequence
 
 import tensorflow as tf
 
-from ipu_optim import _compat
+from ipu_optim.cpu import _compat
 from ipu_optim.cpu._engine import arguments, notes
 
 ALL_DEVICES = -1

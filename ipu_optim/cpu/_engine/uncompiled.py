@@ -12,7 +12,7 @@ from typing import Iterator
 
 import tensorflow as tf
 
-from ipu_optim import _compat
+from ipu_optim.cpu import _compat
 from ipu_optim.cpu._engine import system
 from ipu_optim.cpu._engine.passes import op_kinds
 from ipu_optim.errors import IpuWarning

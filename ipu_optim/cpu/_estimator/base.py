@@ -8,8 +8,8 @@ from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple
 
 import tensorflow as tf
 
-from ipu_optim._compat import estimators
 from ipu_optim.cpu import ipu_compiler, scopes
+from ipu_optim.cpu._compat import estimators
 from ipu_optim.cpu._estimator import run_config
 from ipu_optim.cpu.ipu_infeed_queue import IPUInfeedQueue
 from ipu_optim.cpu.ipu_outfeed_queue import IPUOutfeedQueue

@@ -7,8 +7,8 @@ from typing import Any, Callable, NamedTuple
 
 import tensorflow as tf
 
-from ipu_optim._compat import estimators
 from ipu_optim.cpu import loops
+from ipu_optim.cpu._compat import estimators
 from ipu_optim.cpu._engine import arguments, markers
 from ipu_optim.cpu._engine.passes.library import Library
 from ipu_optim.cpu._estimator import base

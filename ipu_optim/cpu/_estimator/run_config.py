@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from typing import Any, NamedTuple
 
-from ipu_optim._compat import estimators
+from ipu_optim.cpu._compat import estimators
 from ipu_optim.cpu._engine import arguments
 from ipu_optim.cpu.config import IPUConfig
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from ipu_optim import _compat
+from ipu_optim.cpu import _compat
 from ipu_optim.cpu._engine import markers, program
 from ipu_optim.cpu._poplar import popdist
 from ipu_optim.cpu.config import IPUConfig

@@ -6,7 +6,7 @@ from typing import Any, Sequence
 
 import tensorflow as tf
 
-from ipu_optim import _compat
+from ipu_optim.cpu import _compat
 from ipu_optim.cpu._engine import accumulation, functions, markers, program, replica_state, sparse, system
 from ipu_optim.cpu.gradient_accumulation import GradientAccumulationReductionMethod
 from ipu_optim.cpu.optimizers.cross_replica_optimizer import CrossReplicaOptimizer

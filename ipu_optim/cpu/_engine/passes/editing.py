@@ -7,7 +7,7 @@ from typing import Any, Callable, Collection, Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
-from ipu_optim import _compat
+from ipu_optim.cpu import _compat
 from ipu_optim.cpu._engine import functions, notes, system
 from ipu_optim.cpu._engine.passes.library import Contains, Library
 

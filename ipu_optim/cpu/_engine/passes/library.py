@@ -6,7 +6,7 @@ from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 import tensorflow as tf
 
-from ipu_optim import _compat
+from ipu_optim.cpu import _compat
 from ipu_optim.cpu._engine import functions
 
 _lasting_graphs: list[tf.Graph] = []

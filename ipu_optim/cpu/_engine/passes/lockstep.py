@@ -13,8 +13,8 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
-from ipu_optim import _compat
-from ipu_optim._compat import COLOCATION, LOWERING, FunctionDef, NodeDef
+from ipu_optim.cpu import _compat
+from ipu_optim.cpu._compat import COLOCATION, LOWERING, FunctionDef, NodeDef
 from ipu_optim.cpu._engine import functions, markers, system
 from ipu_optim.cpu._engine.passes.library import Contains, Library
 

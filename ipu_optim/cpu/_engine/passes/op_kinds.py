@@ -6,7 +6,7 @@ from typing import Any, Iterator
 
 import tensorflow as tf
 
-from ipu_optim import _compat
+from ipu_optim.cpu import _compat
 from ipu_optim.cpu._engine import functions, markers
 from ipu_optim.cpu._engine.passes.library import Library
 

@@ -7,7 +7,7 @@ from typing import Any, Collection, Sequence
 
 import tensorflow as tf
 
-from ipu_optim import _compat
+from ipu_optim.cpu import _compat
 from ipu_optim.cpu._engine import markers
 from ipu_optim.cpu._engine.passes import editing, lockstep, op_kinds
 from ipu_optim.cpu._engine.passes.editing import Editor, node_of

@@ -13,7 +13,7 @@ from typing import Any, Sequence
 
 import tensorflow as tf
 
-from ipu_optim import _compat
+from ipu_optim.cpu import _compat
 from ipu_optim.cpu._engine import functions, markers, notes
 from ipu_optim.cpu._engine.passes import editing, kernels, op_kinds
 from ipu_optim.cpu._engine.passes.drift import Drift

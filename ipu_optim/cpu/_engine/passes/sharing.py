@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Tuple
 
 import tensorflow as tf
 
-from ipu_optim import _compat
+from ipu_optim.cpu import _compat
 from ipu_optim.cpu._engine import functions, markers, notes
 from ipu_optim.cpu._engine.passes import editing, lockstep, op_kinds
 from ipu_optim.cpu._engine.passes.library import Contains, Library

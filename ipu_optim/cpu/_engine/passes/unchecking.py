@@ -15,7 +15,7 @@ from typing import Any, Iterable, Mapping
 import numpy as np
 import tensorflow as tf
 
-from ipu_optim import _compat
+from ipu_optim.cpu import _compat
 from ipu_optim.cpu._engine import functions, host, notes, system
 from ipu_optim.cpu._engine.passes import bounds, editing, op_kinds
 from ipu_optim.cpu._engine.passes.library import Library

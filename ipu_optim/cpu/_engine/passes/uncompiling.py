@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from ipu_optim import _compat
+from ipu_optim.cpu import _compat
 from ipu_optim.cpu._engine import functions
 from ipu_optim.cpu._engine.passes import editing
 from ipu_optim.cpu._engine.passes.library import Contains, Library

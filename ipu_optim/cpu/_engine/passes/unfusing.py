@@ -8,7 +8,7 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
-from ipu_optim import _compat
+from ipu_optim.cpu import _compat
 from ipu_optim.cpu._engine import functions, notes, replica_state
 from ipu_optim.cpu._engine.passes import editing, op_kinds
 from ipu_optim.cpu._engine.passes.library import Contains, Library

@@ -7,8 +7,8 @@ import copy
 import numbers
 from typing import Any, Iterator, NamedTuple, Sequence
 
-from ipu_optim._compat import keras_graphs
 from ipu_optim._compat.keras import keras
+from ipu_optim.cpu._compat import keras_graphs
 from ipu_optim.cpu.keras._model import marks, tracing
 from ipu_optim.cpu.keras._model.extension import extension_of, is_subclassed
 from ipu_optim.cpu.keras.extensions import pipeline_stage_assignment as classes

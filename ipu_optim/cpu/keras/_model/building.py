@@ -8,8 +8,8 @@ from typing import Any, Callable, Iterator
 
 import tensorflow as tf
 
-from ipu_optim._compat import keras_graphs, keras_loops
 from ipu_optim._compat.keras import IS_KERAS_3, keras
+from ipu_optim.cpu._compat import keras_graphs, keras_loops
 from ipu_optim.cpu.keras._model import assignments, marks, tracing
 from ipu_optim.cpu.keras._model.extension import extension_of, is_subclassed
 from ipu_optim.cpu.keras._model.layout import Layout

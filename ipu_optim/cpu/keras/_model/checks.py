@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from ipu_optim._compat import keras_graphs, keras_loops
 from ipu_optim._compat.keras import keras
+from ipu_optim.cpu._compat import keras_graphs, keras_loops
 from ipu_optim.cpu._engine import system, verdict
 from ipu_optim.cpu.keras._model.extension import extension_of, is_subclassed, overrides
 from ipu_optim.cpu.keras._model.layout import Layout

@@ -8,9 +8,9 @@ from typing import Any, Callable, Iterator
 
 import tensorflow as tf
 
-from ipu_optim._compat import keras_loops
 from ipu_optim._compat.keras import IS_KERAS_3
 from ipu_optim.cpu import ipu_infeed_queue
+from ipu_optim.cpu._compat import keras_loops
 from ipu_optim.cpu.keras._model import assignments, building, checks, programs
 from ipu_optim.cpu.keras._model.extension import extension_of
 from ipu_optim.cpu.keras._model.layout import Layout

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ipu_optim._compat.keras import keras
-from ipu_optim._compat.keras_graphs import Functional
+from ipu_optim.cpu._compat.keras_graphs import Functional
 from ipu_optim.cpu.keras._model.settings import Settings
 
 _KEY = "_ipu_optim_extension"

@@ -11,10 +11,10 @@ import functools
 import warnings
 from typing import Any, Callable
 
-from ipu_optim import _compat
-from ipu_optim._compat import keras_graphs
 from ipu_optim._compat.intercepting import intercept
 from ipu_optim._compat.keras import IS_KERAS_3, keras
+from ipu_optim.cpu import _compat
+from ipu_optim.cpu._compat import keras_graphs
 from ipu_optim.cpu.keras._model import building, marks, running, saving
 from ipu_optim.cpu.keras._model.extension import attach, extension_of, is_subclassed
 from ipu_optim.cpu.keras._model.methods import Methods

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Sequence
 
 import tensorflow as tf
 
-from ipu_optim._compat import keras_graphs
 from ipu_optim._compat.keras import keras
+from ipu_optim.cpu._compat import keras_graphs
 from ipu_optim.cpu.keras._model import assignments as listing
 from ipu_optim.cpu.keras._model import tracing
 from ipu_optim.cpu.keras._model.extension import extension_of

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from ipu_optim import _compat
-from ipu_optim._compat import keras_loops
 from ipu_optim._compat.keras import IS_KERAS_3
-from ipu_optim.cpu import loops
+from ipu_optim.cpu import _compat, loops
+from ipu_optim.cpu._compat import keras_loops
 from ipu_optim.cpu._engine import arithmetic, markers, system, verdict
 from ipu_optim.cpu.eager.backprop import GradientCaptureContext
 from ipu_optim.cpu.ipu_infeed_queue import IPUInfeedQueue

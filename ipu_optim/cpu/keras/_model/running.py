@@ -11,8 +11,8 @@ from typing import Any, Callable
 import numpy as np
 import tensorflow as tf
 
-from ipu_optim._compat import keras_loops
 from ipu_optim._compat.keras import IS_KERAS_3, keras
+from ipu_optim.cpu._compat import keras_loops
 from ipu_optim.cpu.keras._model.execution import Run
 from ipu_optim.cpu.keras._model.extension import extension_of
 from ipu_optim.cpu.keras._model.programs import PREDICT, TEST, TRAIN

@@ -12,8 +12,8 @@ from typing import Any, Callable, Mapping
 
 import tensorflow as tf
 
-from ipu_optim._compat import keras_graphs
 from ipu_optim._compat.keras import IS_KERAS_3
+from ipu_optim.cpu._compat import keras_graphs
 from ipu_optim.cpu.keras._model import assignments, building, settings
 from ipu_optim.cpu.keras._model.extension import extension_of, is_subclassed, overrides
 from ipu_optim.errors import IpuWarning

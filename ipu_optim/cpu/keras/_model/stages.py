@@ -9,9 +9,9 @@ from typing import Any, Callable, Iterator
 
 import tensorflow as tf
 
-from ipu_optim import _compat
-from ipu_optim._compat import keras_graphs, keras_loops
 from ipu_optim._compat.keras import keras
+from ipu_optim.cpu import _compat
+from ipu_optim.cpu._compat import keras_graphs, keras_loops
 from ipu_optim.cpu._engine import watching
 from ipu_optim.cpu.keras._model import tracing
 from ipu_optim.cpu.keras._model.extension import overrides

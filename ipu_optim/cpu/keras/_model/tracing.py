@@ -9,9 +9,9 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
-from ipu_optim import _compat
-from ipu_optim._compat import keras_graphs
 from ipu_optim._compat.keras import keras
+from ipu_optim.cpu import _compat
+from ipu_optim.cpu._compat import keras_graphs
 from ipu_optim.cpu.keras._model import marks
 from ipu_optim.cpu.keras._model.extension import extension_of, is_subclassed
 from ipu_optim.errors import IpuWarning

@@ -8,9 +8,9 @@ from typing import Any, Sequence
 
 import tensorflow as tf
 
-from ipu_optim import _compat
-from ipu_optim._compat import keras_loops
 from ipu_optim._compat.keras import IS_KERAS_3
+from ipu_optim.cpu import _compat
+from ipu_optim.cpu._compat import keras_loops
 from ipu_optim.cpu._engine import dataflow
 from ipu_optim.cpu.eager.backprop import GradientCaptureContext
 from ipu_optim.cpu.keras import optimizers

@@ -6,7 +6,7 @@ from typing import Any, Iterator
 
 import tensorflow as tf
 
-from ipu_optim._compat import keras_loops
+from ipu_optim.cpu._compat import keras_loops
 from ipu_optim.cpu.keras._model.refusals import DataRefused
 
 _SHORT = "Call repeat() on the dataset, or run fewer steps."

@@ -114,6 +114,6 @@ class SequentialNestedModelPipelineStageAssignment(_OfModel):
 
 
 def _inbound_layers(layer: Any, node_index: int) -> list[Any]:
-    from ipu_optim._compat import keras_graphs  # It imports Keras.
+    from ipu_optim.cpu._compat import keras_graphs  # It imports Keras.
 
     return keras_graphs.inbound_layers(layer, node_index)

@@ -7,11 +7,11 @@ from typing import Any, Iterable, Mapping, NoReturn, Sequence, TypeVar
 
 import tensorflow as tf
 
-from ipu_optim import _compat
 from ipu_optim._compat import keras as compat
-from ipu_optim._compat import wrapped
 from ipu_optim._compat.keras import IS_KERAS_3, keras
-from ipu_optim._compat.wrapped import Pairs
+from ipu_optim.cpu import _compat
+from ipu_optim.cpu._compat import wrapped
+from ipu_optim.cpu._compat.wrapped import Pairs
 from ipu_optim.cpu._engine import functions, sparse
 from ipu_optim.errors import IpuWarning
 

@@ -8,8 +8,8 @@ from typing import Any, Iterable, Mapping
 
 import tensorflow as tf
 
-from ipu_optim._compat import wrapped
-from ipu_optim._compat.wrapped import Pairs
+from ipu_optim.cpu._compat import wrapped
+from ipu_optim.cpu._compat.wrapped import Pairs
 from ipu_optim.cpu.gradient_accumulation import GradientAccumulationReductionMethod as Method
 from ipu_optim.cpu.keras.optimizers._wrapper import Wrapper, serializable
 from ipu_optim.cpu.keras.optimizers.gradient_accumulation_optimizer import GradientAccumulationOptimizer

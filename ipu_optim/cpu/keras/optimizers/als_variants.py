@@ -11,9 +11,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from ipu_optim._compat import wrapped
 from ipu_optim._compat.keras import keras
-from ipu_optim._compat.wrapped import Pairs
+from ipu_optim.cpu._compat import wrapped
+from ipu_optim.cpu._compat.wrapped import Pairs
 from ipu_optim.cpu.keras.optimizers._wrapper import serializable, tensorflow_variable
 from ipu_optim.cpu.keras.optimizers.als_optimizer import ALSOptimizer
 from ipu_optim.errors import IpuWarning

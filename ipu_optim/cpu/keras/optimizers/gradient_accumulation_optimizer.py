@@ -7,8 +7,8 @@ from typing import Any, Callable, Iterable
 
 import tensorflow as tf
 
-from ipu_optim._compat import wrapped
-from ipu_optim._compat.wrapped import Pairs
+from ipu_optim.cpu._compat import wrapped
+from ipu_optim.cpu._compat.wrapped import Pairs
 from ipu_optim.cpu._engine import accumulation
 from ipu_optim.cpu.gradient_accumulation import GradientAccumulationReductionMethod as Method
 from ipu_optim.cpu.keras.optimizers._wrapper import Wrapper, serializable, tensorflow_variable

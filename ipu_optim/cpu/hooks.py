@@ -1,0 +1,102 @@
+"""What the rest of the package may ask of the fallback, beyond Graphcore's names.
+
+Nothing outside `cpu/` imports one of its private modules, which `make lint` enforces.
+"""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from ipu_optim.cpu import _alias
+from ipu_optim.cpu._engine import markers, program, system
+from ipu_optim.cpu._engine.accumulation import current as current_accumulation
+from ipu_optim.cpu._engine.accumulation import dtype_for as accumulator_dtype
+from ipu_optim.cpu._engine.arithmetic import NOT_FOR_THE_SDK as ARITHMETIC_IS_NOT_FOR_THE_SDK
+from ipu_optim.cpu._engine.arithmetic import VARIABLE as ARITHMETIC_VARIABLE
+from ipu_optim.cpu._engine.arithmetic import is_the_ipus as uses_ipu_arithmetic
+from ipu_optim.cpu._engine.dataflow import is_bookkeeping
+from ipu_optim.cpu._engine.functions import BRANCHES, CALLS, LOOPS
+from ipu_optim.cpu._engine.host import run as run_on_host
+from ipu_optim.cpu._engine.host import warn as warn_on_host
+from ipu_optim.cpu._engine.markers import PROCESS_SUM
+from ipu_optim.cpu._engine.sparse import dense as dense_gradient
+from ipu_optim.cpu._engine.stages import ALL_DEVICES, Stage, differentiated_by
+from ipu_optim.cpu._engine.tally import collecting as counting_lost_values
+from ipu_optim.cpu._engine.watching import Traced, watched_by
+
+__all__ = [  # noqa: RUF022
+    # Setting it up.
+    "install",
+    "ARITHMETIC_VARIABLE",
+    "ARITHMETIC_IS_NOT_FOR_THE_SDK",
+    "uses_ipu_arithmetic",
+    "counting_lost_values",
+    # For code that is being traced into a program.
+    "configuration",
+    "is_tracing",
+    "rounds_updates",
+    "current_accumulation",
+    "require_visible_overflow",
+    "run_on_host",
+    "warn_on_host",
+    "PROCESS_SUM",
+    # For looking at a traced pipeline.
+    "watched_by",
+    "Traced",
+    "Stage",
+    "ALL_DEVICES",
+    "refusals",
+    "CALLS",
+    "LOOPS",
+    "BRANCHES",
+    "differentiated_by",
+    "is_checkpoint",
+    "is_from_seed",
+    "is_bookkeeping",
+    "accumulator_dtype",
+    "dense_gradient",
+]
+
+
+def install(name: str) -> None:
+    """Make the fallback importable under this name, and its Keras part as `keras.ipu`."""
+    from ipu_optim.cpu.keras import _alias as keras_alias
+
+    _alias.install(name)
+    keras_alias.install()
+
+
+def configuration() -> system.Configuration | None:
+    """Return what `configure_ipu_system` was last given, if it was called."""
+    return system.state.configuration
+
+
+def is_tracing() -> bool:
+    """Whether ops that are built now belong to a program for the device."""
+    return program.is_tracing()
+
+
+def rounds_updates() -> bool:
+    """Whether the configured system rounds a float16 weight update stochastically."""
+    return bool(system.state.configuration and system.state.behaviour.rounds_updates)
+
+
+def require_visible_overflow(message: str) -> None:
+    """Have the program that is being traced refused with `message`, on a system that hides float16 overflow."""
+    markers.declare(needs_visible_overflow=message)
+
+
+def refusals(graph: tf.Graph) -> list[str]:
+    """Return the reasons for which an IPU would refuse what has been traced into this graph."""
+    facts = markers.facts_in(op.node_def for op in graph.get_operations())
+    return [message for _, message in facts.get("refusal", ())]
+
+
+def is_checkpoint(op: tf.Operation) -> bool:
+    """Whether an op is a recomputation checkpoint, whose value is always stashed."""
+    return markers.CHECKPOINT in op.name
+
+
+def is_from_seed(op: tf.Operation) -> bool:
+    """Whether an IPU makes this op's value again from a seed, and so need not stash it."""
+    return markers.FROM_SEED in op.name
