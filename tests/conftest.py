@@ -62,6 +62,15 @@ def unconfigured_system():
     ipu.config.reset_ipu_configuration()
 
 
+@pytest.fixture(autouse=True, scope="session")
+def checked_passes():
+    """Whatever a pass of the fallback returns, in any test, must be a well-formed library."""
+    from tests import well_formed
+
+    with well_formed.checking_passes():
+        yield
+
+
 @pytest.fixture(params=["graph", "function"])
 def mode(request):
     """A Session on a graph, or eager mode with tf.function."""

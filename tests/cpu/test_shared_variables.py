@@ -118,7 +118,7 @@ def results(body, mode):
 def test_loops_give_what_copies_give(body, mode, copied, monkeypatch):
     found = results(body, mode)
     assert (4 in copied) is (body in COPYING)
-    monkeypatch.setattr(passes, "with_shared_variables", lambda library, replicas: None if replicas > 1 else library)
+    monkeypatch.setattr(passes, "with_shared_variables", lambda *_: None)
     for ours, right in zip(found, results(body, mode)):
         np.testing.assert_allclose(ours, right, rtol=1e-6)
     assert 4 in copied

@@ -20,9 +20,9 @@ from ipu_optim.cpu._engine import (
     verdict,
     watching,
 )
-from ipu_optim.cpu._engine.passes import lockstep, op_kinds
-from ipu_optim.cpu._engine.passes.drift import Drift
+from ipu_optim.cpu._engine.passes import op_kinds
 from ipu_optim.cpu._engine.passes.library import Library
+from ipu_optim.cpu._engine.passes.replica_variation import Variation
 from ipu_optim.device.arithmetic import Behaviour
 from ipu_optim.errors import IpuWarning
 
@@ -72,30 +72,33 @@ def bind(source: Source, terms: Terms) -> str:
     """Define the function that runs the program on these terms, and return its name."""
     traced, (bound, behaviour), graph = source.traced, terms, tf.compat.v1.get_default_graph()
     replicas, counts = bound.replicas, tally.new() if behaviour else None
-    between_processes = any(map(lockstep.is_per_process, source.library.nodes()))
+    between_processes = any(map(op_kinds.is_per_process, source.library.nodes()))
     if behaviour:
         library = passes.with_ipu_arithmetic(source.library, behaviour, replicas, counts)
     else:
         library = passes.with_cpu_arithmetic(source.library, graph, rounds=source.rounds)
-    by_data = Drift(source.library, replicas) if replicas > 1 else None
-    drift = Drift(library, replicas) if behaviour and (by_data or between_processes) else by_data
-    check = _Check(source.facts, terms, _data_warnings(source, by_data, replicas) if by_data else [])
-    if drift and behaviour:
-        check.rounded_apart = source.weights_at(drift.variables - (by_data or Drift(source.library, 1)).variables)
-    library = passes.with_unchecked_indices(library)
-    tallies_each = counts and replicas > 1  # One run of an op for all replicas would be counted once.
-    shared = None if tallies_each else passes.with_shared_variables(library, replicas)
+    library = passes.with_clamped_indices(library)
+    check, variation = _Check(source.facts, terms), None
+    shared: Library | None = library
+    rounds_apart = behaviour is not None and (replicas > 1 or between_processes)
+    if replicas > 1 or rounds_apart:
+        variation = Variation(library, replicas)
+        by_data = Variation(source.library, replicas) if rounds_apart and variation.drifting else variation
+        check.drift = _data_warnings(source, by_data, replicas) if replicas > 1 else []
+        check.rounded_apart = source.weights_at(variation.drifting - by_data.drifting)
+    if variation and replicas > 1:  # With counts, one run of an op for all replicas would be counted once.
+        shared = None if counts else passes.with_shared_variables(library, variation, replicas)
     library = shared or passes.with_copied_variables(library, replicas)
 
     def call(arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         def run(everyone: Sequence[tf.Tensor]) -> list[tf.Tensor]:
             return functions.call(library.main, everyone, traced.outputs)[0]
 
-        if shared or drift is None:
+        if shared or variation is None:
             return run(arguments)
         specs = [_compat.variable_spec(tensor) for tensor in _compat.captured(traced)]
         specs += [None] * (len(arguments) - len(specs))
-        return replica_state.call_with_copies(run, arguments, specs, replicas, drift.variables)
+        return replica_state.call_with_copies(run, arguments, specs, replicas, variation.drifting)
 
     def entry(*arguments: tf.Tensor) -> list[tf.Tensor]:
         library.define(source.library)
@@ -118,15 +121,15 @@ def bind(source: Source, terms: Terms) -> str:
     return name
 
 
-def _data_warnings(source: Source, drift: Drift, replicas: int) -> list[str]:
-    found, names = list(source.facts.declared.get("warn_if_replicated", ())[:1]), source.weights_at(drift.variables)
+def _data_warnings(source: Source, variation: Variation, replicas: int) -> list[str]:
+    found, names = list(source.facts.declared.get("warn_if_replicated", ())[:1]), source.weights_at(variation.drifting)
     if names:
         found.append(
             f"The {replicas} replicas will drift apart: each updates {names} from its own data, "
             "and the host only ever sees the first. Use an ipu_optim factory or CrossReplicaOptimizer, or "
             "select fewer IPUs."
         )
-    if drift.meets_conditionally:
+    if variation.joins_conditionally:
         found.append(
             "A feed or a cross-replica op lies in a branch or loop on which replicas may disagree. Reduce "
             "the condition over replicas, or pass it through cross_replica_ops.assume_equal_across_replicas."
@@ -137,8 +140,10 @@ def _data_warnings(source: Source, drift: Drift, replicas: int) -> list[str]:
 class _Check:
     """Runs before each run: refuses a binding that is out of date, and gives the warnings once."""
 
-    def __init__(self, facts: Facts, bound: Terms, drift: list[str]) -> None:
-        self._facts, self._bound, self._drift = facts, bound, drift
+    def __init__(self, facts: Facts, bound: Terms) -> None:
+        self._facts, self._bound = facts, bound
+        self.drift: list[str] = []
+        """The warnings about replicas that differ by their data."""
         self._warned: set[str] = set()
         self.rounded_apart = ""
         """The weights that drift only if the replicas have different seeds."""
@@ -156,7 +161,7 @@ class _Check:
                 warnings.warn(message, IpuWarning, stacklevel=2)
 
     def _warnings(self) -> list[str]:
-        found = [*verdict.doubts(self._facts.declared, system.state.configuration, self._facts.ordinal), *self._drift]
+        found = [*verdict.doubts(self._facts.declared, system.state.configuration, self._facts.ordinal), *self.drift]
         if self.rounded_apart and not system.state.identical_replicas:
             found.append(
                 f"The replicas will drift apart: each rounds the update of {self.rounded_apart} stochastically with "

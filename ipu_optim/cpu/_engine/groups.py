@@ -1,4 +1,4 @@
-"""Collectives within consecutive groups of replicas, built on the one that `lockstep` knows: the sum."""
+"""Collectives within consecutive groups of replicas, built on the one that the passes know: the sum."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What each op does to a float16 value. One that is not listed computes, and its result is rounded."""
+"""What each op does: to a float16 value, and among replicas. One that is not listed computes, and is rounded."""
 
 from __future__ import annotations
 
@@ -44,6 +44,7 @@ DIVIDING = _named("Div FloorDiv Inv Log RealDiv Reciprocal Rsqrt SqrtGrad Xdivy 
 """An infinite result of these is a division by zero."""
 EXPLODING = _named("Cosh Cumprod Exp Expm1 Log1p Pow Prod Sinh")
 """These can overflow even float32, from float16 operands."""
+FEEDS = functions.INFEEDS + functions.QUEUES
 
 
 def has_half(node: Any) -> bool:
@@ -60,6 +61,21 @@ def is_collective_sum(node: Any) -> bool:
 
 def is_all_reduce(node: Any) -> bool:
     return markers.kind(node) == markers.SUM or is_collective_sum(node)
+
+
+def is_per_process(node: Any) -> bool:
+    """Whether a node talks to other processes."""
+    return bool(node.op.startswith(("Collective", "Horovod"))) or markers.is_process_sum(node)
+
+
+def joins_replicas(node: Any) -> bool:
+    """Whether all replicas must reach a node together: a feed, or a sum over replicas or processes."""
+    return node.op in FEEDS or markers.kind(node) == markers.SUM or is_per_process(node)
+
+
+def runs_once(node: Any) -> bool:
+    """Whether one op serves all replicas."""
+    return is_per_process(node) or markers.is_outfeed(node)
 
 
 def is_pure(node: Any) -> bool:

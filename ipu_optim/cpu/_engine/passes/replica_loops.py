@@ -9,9 +9,12 @@ import tensorflow as tf
 
 from ipu_optim.cpu import _compat
 from ipu_optim.cpu._engine import markers
-from ipu_optim.cpu._engine.passes import editing, lockstep, op_kinds
+from ipu_optim.cpu._engine.passes import editing, op_kinds
 from ipu_optim.cpu._engine.passes.editing import Editor, node_of
-from ipu_optim.cpu._engine.passes.sharing import NeedsCopies
+
+
+class NeedsCopies(Exception):
+    """A variable's handle would differ by replica, and no list can hold handles."""
 
 
 def item(editor: Editor, values: str, index: str, dtype: tf.DType) -> str:
@@ -41,7 +44,7 @@ def _rounds(nodes: Sequence[Any], each: Collection[str]) -> list[list[Any]]:
         sources = [name for name in map(node_of, node.input) if name in starts]
         inside = node.name in each
         start = max((starts[name] + (name in each and not inside) for name in sources), default=0)
-        if inside and lockstep.meets(node):  # Element k of a feed belongs to replica k mod R.
+        if inside and op_kinds.joins_replicas(node):  # Element k of a feed belongs to replica k mod R.
             start = max(start, next_feed)
             next_feed = start + 1
         starts[node.name] = start
@@ -140,4 +143,4 @@ class _Loop:
 
 
 def _reads_variables(node: Any) -> bool:
-    return not lockstep.meets(node) and any(dtype == tf.resource for _, dtype in op_kinds.inputs(node))
+    return not op_kinds.joins_replicas(node) and any(dtype == tf.resource for _, dtype in op_kinds.inputs(node))

@@ -1,4 +1,4 @@
-"""Rounds the results that `widening` has noted, as a CPU would or as an IPU would.
+"""Rounds the results that `widen_float16` has noted, as a CPU would or as an IPU would.
 
 Stochastic rounding must repeat after `reset_ipu_seed`, although micro-batches run side by side. So it has no
 generator. Two keys come from the host with each run, the replica's own and the one that all share, and are handed down
@@ -15,10 +15,10 @@ import tensorflow as tf
 
 from ipu_optim.cpu import _compat
 from ipu_optim.cpu._engine import functions, markers, notes
-from ipu_optim.cpu._engine.passes import editing, kernels, op_kinds
-from ipu_optim.cpu._engine.passes.drift import Drift
-from ipu_optim.cpu._engine.passes.kernels import Kernel
+from ipu_optim.cpu._engine.passes import editing, op_kinds, rounding_kernels
 from ipu_optim.cpu._engine.passes.library import Library
+from ipu_optim.cpu._engine.passes.replica_variation import Variation
+from ipu_optim.cpu._engine.passes.rounding_kernels import Kernel
 from ipu_optim.cpu._engine.tally import Tally
 from ipu_optim.device.arithmetic import LARGEST, Behaviour, Rounding
 
@@ -74,7 +74,7 @@ def _nearest(editor: editing.Editor, node: Any, value: str) -> str:
     if size >= _LARGE and _compat.has_xla():
         return _launch(editor, Kernel(), [value], node)[0]
     if size >= _MEDIUM:
-        return _call(editor, kernels.in_few_ops(), Kernel(), [value], node)
+        return _call(editor, rounding_kernels.in_few_ops(), Kernel(), [value], node)
     return editor.cast(editor.cast(value, tf.float32, tf.float16, node), tf.float16, tf.float32, node)
 
 
@@ -85,7 +85,7 @@ def _call(editor: editing.Editor, helper: Library, kernel: Kernel, inputs: Seque
 
 def _launch(editor: editing.Editor, kernel: Kernel, inputs: Sequence[str], beside: Any) -> list[str]:
     """Run a kernel, in one pass over its operand where there is XLA, and return its outputs."""
-    helper = kernels.function_of(kernel)
+    helper = rounding_kernels.function_of(kernel)
     if _compat.has_xla():
         attributes = {"Tconstants": [], "Targs": kernel.inputs, "Nresources": 0, "Tresults": kernel.outputs}
         first = editor.add("XlaLaunch", inputs, beside, function=editor.use(helper), **attributes)
@@ -97,7 +97,7 @@ def _launch(editor: editing.Editor, kernel: Kernel, inputs: Sequence[str], besid
 class _IpuRounding:
     def __init__(self, library: Library, behaviour: Behaviour, replicas: int, tally: Tally | None) -> None:
         self._behaviour, self._tally = behaviour, tally
-        self._varying = Drift(library, replicas).nodes if behaviour.prng_stability else set()
+        self._varying = Variation(library, replicas).varying if behaviour.prng_stability else set()
         self._numbers = random.Random(0)
 
     def __call__(self, editor: editing.Editor) -> None:

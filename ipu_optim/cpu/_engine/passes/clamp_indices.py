@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from ipu_optim.cpu import _compat
 from ipu_optim.cpu._engine import functions, host, notes, system
-from ipu_optim.cpu._engine.passes import bounds, editing, op_kinds
+from ipu_optim.cpu._engine.passes import editing, index_rules, op_kinds
 from ipu_optim.cpu._engine.passes.library import Library
 from ipu_optim.errors import IpuWarning
 
@@ -48,12 +48,12 @@ def run(library: Library) -> Library:
 
 def _sites(function: Any) -> list[Any]:
     nodes = {node.name: node for node in function.node_def}
-    return [node for node in nodes.values() if node.op in bounds.RULES and _may_be_out_of_range(node, nodes)]
+    return [node for node in nodes.values() if node.op in index_rules.RULES and _may_be_out_of_range(node, nodes)]
 
 
 def _may_be_out_of_range(node: Any, nodes: Mapping[str, Any]) -> bool:
     """Arithmetic on shapes is left as it is, so that TensorFlow can still fold it into constants."""
-    rule, operands = bounds.RULES[node.op], functions.data_inputs(node)
+    rule, operands = index_rules.RULES[node.op], functions.data_inputs(node)
     if node.op.startswith("StridedSlice") and not _settings(node).shrink_axis_mask:  # A range is cut to fit.
         return False
     if "bad_indices_policy" in node.attr and node.attr["bad_indices_policy"].s == b"IGNORE":
@@ -75,12 +75,12 @@ def _are_constant(values: Iterable[str], nodes: Mapping[str, Any]) -> bool:
     return True
 
 
-def _settings(node: Any) -> bounds.Settings:
-    return bounds.Settings(*(node.attr[key].i if key in node.attr else 0 for key in bounds.Settings._fields))
+def _settings(node: Any) -> index_rules.Settings:
+    return index_rules.Settings(*(node.attr[key].i if key in node.attr else 0 for key in index_rules.Settings._fields))
 
 
 def _guard(editor: editing.Editor, node: Any, program: str) -> None:
-    rule, (values, dtypes) = bounds.RULES[node.op], zip(*op_kinds.inputs(node))
+    rule, (values, dtypes) = index_rules.RULES[node.op], zip(*op_kinds.inputs(node))
     site = editor.constant(
         json.dumps([program, rule.noun, notes.get(node, notes.PLACE), *notes.origin(node)]), tf.string
     )
@@ -99,7 +99,7 @@ def _guard(editor: editing.Editor, node: Any, program: str) -> None:
 
 
 @functools.lru_cache(maxsize=None)
-def _repairing(rule: bounds.Rule, settings: bounds.Settings, dtypes: tuple[tf.DType, ...]) -> Library:
+def _repairing(rule: index_rules.Rule, settings: index_rules.Settings, dtypes: tuple[tf.DType, ...]) -> Library:
     def repairing(site: tf.Tensor, *operands: tf.Tensor) -> list[tf.Tensor]:
         first = _shape(operands[0]) if rule.of_shape else operands[0]
         within, repaired = rule.check(settings, first, *operands[1:])

@@ -12,43 +12,38 @@ import numpy as np
 import tensorflow as tf
 
 from ipu_optim.cpu._engine import functions, markers
-from ipu_optim.cpu._engine.passes import editing, lockstep, op_kinds, replica_loops
+from ipu_optim.cpu._engine.passes import editing, op_kinds, replica_loops
 from ipu_optim.cpu._engine.passes.library import Library
-from ipu_optim.cpu._engine.passes.sharing import Own, Sharing
+from ipu_optim.cpu._engine.passes.replica_variation import JointFlow, PerReplica, Plan
 
 _LIST = tf.variant.as_datatype_enum
 
 
-def run(library: Library, replicas: int) -> Library:
-    """Raises `NeedsCopies` for a program that only `lockstep` can replicate."""
-    signature, program = library.functions[library.main].signature, _Program(library, replicas)
-    main = program.rolled(library.main, (False,) * len(signature.input_arg), (False,) * len(signature.output_arg))
-    return library.extended(program.made, main)
-
-
-class _Program:
-    def __init__(self, library: Library, replicas: int) -> None:
-        self.library, self.replicas, self.sharing = library, replicas, Sharing(library, replicas)
-        self.made: dict[str, Any] = {}
-
-    def rolled(self, name: str, arguments: Own, results: Own) -> str:
-        """Return the name of a function that has lists for these arguments and results."""
-        return _Function(self, name, arguments).rolled(results)
+def run(library: Library, plan: Plan, replicas: int) -> Library | None:
+    """There is no result for a program that only `replicate_by_copy` can replicate."""
+    results = (False,) * len(library.functions[library.main].signature.output_arg)
+    made: dict[str, Any] = {}
+    try:
+        main = _Function(library, plan, replicas, made).rewritten(results)
+    except replica_loops.NeedsCopies:
+        return None
+    return library.extended(made, main)
 
 
 class _Function:
-    def __init__(self, program: _Program, name: str, arguments: Own) -> None:
-        self._program, self._replicas, self._plan = program, program.replicas, program.sharing.plan(name, arguments)
-        self._editor = editing.Editor(program.library.functions[name], None, program.made)
-        self._each = set(self._plan.each)
-        self._lists = set(self._plan.own)
+    def __init__(self, library: Library, plan: Plan, replicas: int, made: dict[str, Any]) -> None:
+        self._library, self._plan, self._replicas, self._made = library, plan, replicas, made
+        self._editor = editing.Editor(library.functions[plan.name], None, made)
+        self._each = set(plan.nodes)
+        self._lists = set(plan.values)
 
-    def rolled(self, results: Own) -> str:
+    def rewritten(self, results: PerReplica) -> str:
+        """Return the name of a function that takes lists where the plan says, and gives them for these results."""
         function = self._editor.function
         self._let_shared_values_pass()
         for node in self._editor.nodes:
-            if node.name in self._plan.opened:
-                self._open(node, *self._plan.opened[node.name])
+            if node.name in self._plan.joint:
+                self._carry_all(node, self._plan.joint[node.name])
             elif markers.kind(node) == markers.SUM:
                 self._sum(node)
             elif markers.kind(node) == markers.COUNT:
@@ -57,7 +52,7 @@ class _Function:
                 for position, (value, dtype) in list(enumerate(op_kinds.inputs(node)))[1:]:
                     node.input[position] = self._stacked(value, dtype)
                 node.op = "QueueEnqueueManyV2"
-            elif lockstep.is_per_process(node):
+            elif op_kinds.is_per_process(node):
                 for position, (value, dtype) in enumerate(op_kinds.inputs(node)):
                     node.input[position] = self._first(value, dtype)
         for result, is_own in zip(function.signature.output_arg, results):
@@ -84,7 +79,8 @@ class _Function:
         if passed:
             self._editor.redirect(passed, self._editor.function.node_def)
 
-    def _open(self, node: Any, arguments: Own, results: Own) -> None:
+    def _carry_all(self, node: Any, flow: JointFlow) -> None:
+        arguments, results = flow.arguments, flow.results
         operands = list(enumerate(op_kinds.inputs(node)))
         if node.op in functions.BRANCHES:
             node.input[0] = self._first(*operands.pop(0)[1])
@@ -103,9 +99,8 @@ class _Function:
         node.attr.pop("_output_shapes", None)
         condition = node.attr["cond"].func.name if node.op in functions.LOOPS else None
         for callee in functions.callees(node):
-            callee.name = self._program.rolled(
-                callee.name, arguments, (False,) if callee.name == condition else results
-            )
+            function = _Function(self._library, flow.callees[callee.name], self._replicas, self._made)
+            callee.name = function.rewritten((False,) if callee.name == condition else results)
 
     def _sum(self, node: Any) -> None:
         editor, ((value, dtype),) = self._editor, op_kinds.inputs(node)

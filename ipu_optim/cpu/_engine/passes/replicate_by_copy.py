@@ -16,22 +16,10 @@ import tensorflow as tf
 from ipu_optim.cpu import _compat
 from ipu_optim.cpu._compat import COLOCATION, LOWERING, FunctionDef, NodeDef
 from ipu_optim.cpu._engine import functions, markers, system
+from ipu_optim.cpu._engine.passes import op_kinds
 from ipu_optim.cpu._engine.passes.library import Contains, Library
 
-_ORDERED = functions.INFEEDS + functions.QUEUES
 _PER_VALUE_ATTRS = ("T", "Tin", "Tout", "output_shapes")
-
-
-def meets(node: Any) -> bool:
-    return node.op in _ORDERED or markers.kind(node) == markers.SUM or is_per_process(node)
-
-
-def is_per_process(node: Any) -> bool:
-    return bool(node.op.startswith(("Collective", "Horovod"))) or markers.is_process_sum(node)
-
-
-def runs_once(node: Any) -> bool:
-    return is_per_process(node) or markers.is_outfeed(node)
 
 
 def _is_seeded(node: Any) -> bool:
@@ -46,15 +34,15 @@ def _is_local(node: Any) -> bool:
 
 def run(library: Library, replicas: int) -> Library:
     """Return the program of all replicas, which gives only the first one's results."""
-    lockstep = _Lockstep(library, replicas)
-    main = lockstep.merged(library.main, one_result=True)
-    return library.extended(lockstep.definitions, main)
+    copier = _Copier(library, replicas)
+    main = copier.merged(library.main, one_result=True)
+    return library.extended(copier.definitions, main)
 
 
-class _Lockstep:
+class _Copier:
     def __init__(self, library: Library, replicas: int) -> None:
         self._library, self._replicas = library.functions, range(replicas)
-        self._meets, self._is_local = Contains(library, meets), Contains(library, _is_local)
+        self._joins, self._is_local = Contains(library, op_kinds.joins_replicas), Contains(library, _is_local)
         self._made: dict[tuple[Any, ...], Any] = {}
 
     @property
@@ -70,10 +58,10 @@ class _Lockstep:
 
     def _merge(self, source: Any, one_result: bool) -> Any:
         new = FunctionDef()
-        new.signature.name, new.signature.is_stateful = system.unique_name("lockstep"), True
+        new.signature.name, new.signature.is_stateful = system.unique_name("all_replicas"), True
         nodes = {node.name: node for node in source.node_def}
-        shared = {name for name, node in nodes.items() if self._meets(node) and not meets(node)}
-        single = {name for name, node in nodes.items() if runs_once(node)}
+        shared = {name for name, node in nodes.items() if self._joins(node) and not op_kinds.joins_replicas(node)}
+        single = {name for name, node in nodes.items() if op_kinds.runs_once(node)}
 
         def rename(reference: str, replica: int) -> str:
             name, *port = reference.lstrip("^").split(":")
@@ -83,7 +71,7 @@ class _Lockstep:
                     attr = nodes[name].attr["T" if nodes[name].op in functions.LOOPS else "Tout"]
                     port[1] = str(replica * len(attr.list.type) + int(port[1]))
                 return mark + ":".join([f"all_{name}", *port])
-            if mark and name in nodes and nodes[name].op in _ORDERED:  # Wait until every replica had its turn.
+            if mark and name in nodes and nodes[name].op in op_kinds.FEEDS:  # Wait until every replica had its turn.
                 replica = self._replicas[-1]
             return mark + ":".join([f"r{0 if name in single else replica}_{name}", *port])
 
@@ -135,7 +123,7 @@ class _Lockstep:
             new.input[:] = [rename(name, replica) for name in node.input]
             if COLOCATION in new.attr:  # It goes by the old names.
                 del new.attr[COLOCATION]
-            if node.op in _ORDERED and replica:  # Element k of a feed belongs to replica k mod R.
+            if node.op in op_kinds.FEEDS and replica:  # Element k of a feed belongs to replica k mod R.
                 new.input.append(f"^r{replica - 1}_{node.name}")
             copies.append(new)
         if markers.kind(node) == markers.SUM:

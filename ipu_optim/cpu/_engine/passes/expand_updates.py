@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from typing import Any, Callable
 
@@ -11,20 +10,7 @@ import tensorflow as tf
 from ipu_optim.cpu import _compat
 from ipu_optim.cpu._engine import functions, notes, replica_state
 from ipu_optim.cpu._engine.passes import editing, op_kinds
-from ipu_optim.cpu._engine.passes.library import Contains, Library
-
-
-def compiled_functions(library: Library) -> Library:
-    """Let the functions that XLA would compile run op by op, unless they hold an op that only XLA has.
-
-    This reaches only those that a later pass edits. The rest keep their names, and with them their old definitions.
-    """
-    needs_xla = Contains(library, lambda node: node.op.startswith("Xla"))
-    copies = copy.deepcopy(dict(library.functions))
-    for node in Library(copies, library.main).nodes():
-        if _compat.is_compiled(node) and not needs_xla(node):
-            _compat.set_uncompiled(node)
-    return Library(copies, library.main)
+from ipu_optim.cpu._engine.passes.library import Library
 
 
 def common_updates(library: Library) -> Library:
