@@ -1,0 +1,72 @@
+"""Generated data in place of what Graphcore's tests and programs would download."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import sys
+import types
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import wrapt
+
+_RANDOM = np.random.RandomState(0)
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+
+def install(examples: int) -> None:
+    """Give each data set so many examples, and refuse Python's sockets any other host."""
+    import keras
+    import tensorflow as tf
+
+    sys.addaudithook(_refuse_other_hosts)
+    loaders = {
+        "mnist": functools.partial(_images, examples, (28, 28), ()),
+        "cifar10": functools.partial(_images, examples, (32, 32, 3), (1,)),
+        "imdb": functools.partial(_reviews, examples),
+    }
+    for name, loader in loaders.items():
+        for module in (importlib.import_module(f"keras.datasets.{name}"), getattr(tf.keras.datasets, name)):
+            module.load_data = loader  # type: ignore[union-attr]
+    resnet = importlib.import_module("keras.applications.resnet")
+    untrained = resnet.ResNet50
+    resnet.ResNet50 = lambda **options: untrained(**{**options, "weights": None})  # type: ignore[attr-defined]
+    wrapt.register_post_import_hook(lambda qm9: setattr(qm9, "load_data", _molecules), "spektral.datasets.qm9")
+    Path("generated.png").write_bytes(tf.io.encode_png(_RANDOM.randint(256, size=(32, 32, 3), dtype="uint8")).numpy())
+    versions = types.SimpleNamespace(TENSORFLOW_VERSION=tf.__version__, KERAS_VERSION=keras.__version__)
+    sys.modules["ipu_tensorflow_addons.util._dependency_versions"] = versions  # type: ignore[assignment]
+
+
+def _refuse_other_hosts(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "socket.getaddrinfo":
+        host = arguments[0]
+    elif event in ("socket.connect", "socket.bind", "socket.sendto") and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    else:
+        return
+    if host not in _LOOPBACK:
+        raise PermissionError(f"These runs use no network, but this one asked for {host!r}.")
+
+
+def _images(count: int, shape: tuple[int, ...], label_shape: tuple[int, ...]) -> Any:
+    images = _RANDOM.randint(256, size=(count, *shape), dtype="uint8")
+    labels = _RANDOM.randint(10, size=(count, *label_shape), dtype="uint8")
+    return (images, labels), (images, labels)
+
+
+def _reviews(count: int, num_words: int) -> Any:
+    data = _RANDOM.randint(num_words, size=(count, 80)), _RANDOM.randint(2, size=count)
+    return data, data
+
+
+def _molecules(amount: int, **_: Any) -> Any:
+    """Return graphs of 8 atoms as Spektral does: bonds, atomic numbers, kinds of bond, and heat capacities."""
+    import pandas
+
+    kinds = np.triu(_RANDOM.randint(4, size=(amount, 8, 8)) * (_RANDOM.rand(amount, 8, 8) < 0.3), 1)
+    kinds += kinds.transpose(0, 2, 1)
+    atoms = _RANDOM.choice([1, 6, 7, 8], size=(amount, 8, 1))
+    heat = pandas.DataFrame({"cv": _RANDOM.uniform(6, 40, amount)})
+    return (kinds > 0) + np.eye(8), atoms, kinds[..., None], heat
