@@ -51,7 +51,9 @@ def _refuse_other_hosts(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _images(count: int, shape: tuple[int, ...], label_shape: tuple[int, ...]) -> Any:
+    """Most pixels are black, as in MNIST. On plain noise, the tests' learning rates would be unstable."""
     images = _RANDOM.randint(256, size=(count, *shape), dtype="uint8")
+    images[_RANDOM.randint(8, size=images.shape, dtype="uint8") > 0] = 0
     labels = _RANDOM.randint(10, size=(count, *label_shape), dtype="uint8")
     return (images, labels), (images, labels)
 

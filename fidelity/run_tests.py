@@ -32,7 +32,7 @@ def main(sources: str, record: str, file: str, *done: str) -> None:
     tf.compat.v1.flags.FLAGS([file])
     for suite in unittest.defaultTestLoader.loadTestsFromModule(_load("graphcore_test", Path(sources, file))):
         for case in suite:  # type: ignore[attr-defined]
-            name = case.id().partition(".")[2]
+            name = re.sub("0x[0-9a-f]{12}", "", case.id().partition(".")[2])  # An address differs from run to run.
             if name not in done and not name.endswith(".test_session"):  # That is a method of tf.test.TestCase.
                 Result(file, name, *_outcome(case)).add_to(Path(record))
 

@@ -10,7 +10,7 @@ import sys
 from types import ModuleType
 from typing import Any, Iterator
 
-from ipu_optim.cpu._compat import batch_norm
+from ipu_optim.cpu._compat import batch_norm, qr
 
 _PACKAGE = __name__.rpartition(".")[0]
 _FROM_POPLAR = ("popdist", "libpvti")
@@ -75,6 +75,7 @@ def install(alias: str) -> None:
     sys.meta_path.append(_Finder(alias))
     _put(_KERNELS, importlib.import_module(f"{_PACKAGE}._poplar.gen_popnn_ops"))
     batch_norm.accept_float16_weights()
+    qr.accept_float16()
     for name in _FROM_POPLAR:
         if name not in sys.modules and importlib.util.find_spec(name) is None:
             stand_in = importlib.import_module(f"{_PACKAGE}._poplar.{name}")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import enum
 
+import tensorflow as tf
+
 from ipu_optim.cpu._engine import arguments, program, system
 from ipu_optim.cpu._engine.settings import Group, Settings, check_poplar_options
 from ipu_optim.device import numbers
@@ -115,7 +117,8 @@ def configure_ipu_system(config: IPUConfig, device: str = "cpu", reset_configura
         recomputes=bool(config.allow_recompute),
     )
     if not reset_configuration and system.state.configuration not in (None, new):
-        raise ValueError("The system is already configured otherwise. Pass reset_configuration=True.")
+        message = "The system is already configured otherwise. Pass reset_configuration=True."
+        raise tf.errors.FailedPreconditionError(None, None, message)
     program.configure(new, Behaviour.of(config))
 
 

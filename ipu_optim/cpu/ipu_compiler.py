@@ -7,7 +7,7 @@ from typing import Any, Callable, Sequence
 import tensorflow as tf
 
 from ipu_optim.cpu import _compat
-from ipu_optim.cpu._engine import arguments, markers, program
+from ipu_optim.cpu._engine import arguments, functions, markers, program
 
 
 def compile(computation: Callable[..., Any], inputs: Sequence[Any] | None = None) -> Any:
@@ -23,6 +23,8 @@ def compile(computation: Callable[..., Any], inputs: Sequence[Any] | None = None
 
     def traced() -> Any:
         outputs = computation(*tf.nest.map_structure(tf.convert_to_tensor, list(inputs or ())))
+        if _holds_estimator_spec(outputs):
+            raise ValueError("The computation returns an estimator's spec. Leave compile out: IPUEstimator does that.")
         if not (placed or _places_itself() or _does_nothing(outputs)):
             raise RuntimeError("The computation is not on an IPU device. Compile it inside ipu_scope('/device:IPU:0').")
         if graph and any(isinstance(output, tf.Operation) for output in tf.nest.flatten(outputs)):
@@ -53,6 +55,15 @@ def _does_nothing(outputs: Any) -> bool:
     return not results and all(op.type == "NoOp" for op in ops)
 
 
+def _holds_estimator_spec(outputs: Any) -> bool:
+    is_spec = type(outputs).__name__ in ("EstimatorSpec", "IPUEstimatorSpec")
+    return is_spec or (isinstance(outputs, (list, tuple)) and any(map(_holds_estimator_spec, outputs)))
+
+
 def _places_itself() -> bool:
-    ops = tf.compat.v1.get_default_graph().get_operations()
-    return any("IPU" in op.device for op in ops) or "ordinal" in markers.facts_in(op.node_def for op in ops)
+    """One op on an IPU is enough, even in the body of a loop."""
+    graph = tf.compat.v1.get_default_graph()
+    nodes = [op.node_def for op in graph.get_operations()]
+    for callee in [callee for node in nodes for callee in functions.callees(node)]:
+        nodes += [node for function in functions.library(graph, callee.name).values() for node in function.node_def]
+    return any("IPU" in node.device for node in nodes) or "ordinal" in markers.facts_in(nodes)

@@ -59,7 +59,7 @@ class IPUOutfeedQueue:
         markers.declare(feed_ordinal=self._ordinal)
         refusal = verdict.feed_refusal("outfeed", flat)
         if refusal:
-            self._refuse(*refusal)
+            markers.declare(refusal=refusal)
         with tf.control_dependencies(dropped):
             components = [markers.replica_count(), *flat]
             return tf.raw_ops.QueueEnqueueV2(handle=self._queue.queue_ref, components=components, name=markers.OUTFEED)
@@ -88,9 +88,6 @@ class IPUOutfeedQueue:
         if not tf.executing_eagerly() or self._outfeed_mode is not IPUOutfeedMode.ALL:
             raise RuntimeError("Only an outfeed in the mode ALL can be iterated, and only eagerly. Use dequeue().")
         return self._elements()
-
-    def _refuse(self, error: str, message: str) -> None:
-        markers.declare(refusal=(error, message))
 
     def _check_unused(self) -> None:
         if self.enqueued and not tf.executing_eagerly():

@@ -12,9 +12,13 @@ from ipu_optim.cpu import _compat
 from ipu_optim.cpu._engine import arithmetic, functions, markers, program, system
 from ipu_optim.cpu.ops import cross_replica_ops
 
+_KERAS_STEP = (
+    "Stock Keras's loop, which train_on_batch and enable_keras_extensions=False use, reads one batch for all replicas. "
+    "Use fit, evaluate or predict with the extensions, or select the IPUs of one replica."
+)
 _SHARED_BATCH = (
-    "A batch is read outside IPUStrategy.run, as stock Keras's fit does, so on the CPU fallback all replicas get "
-    "the same one, where an IPU gives each its own. Select one replica's IPUs, or read the data in the function."
+    "A batch is read outside IPUStrategy.run, so on the CPU fallback all replicas get the same one. Select one "
+    "replica's IPUs, or read the data in the function."
 )
 
 
@@ -57,17 +61,21 @@ class IPUStrategyV1(tf.distribute.OneDeviceStrategy):
         finally:
             system.scoped_ordinal.reset(token)
 
+    def distribute_datasets_from_function(self, dataset_fn: Callable[[Any], Any], options: Any = None) -> Any:
+        """Return the function's own dataset. It is an infeed that divides one among the replicas."""
+        return dataset_fn(tf.distribute.InputContext())
+
     def _as_program(self, fn: Any) -> Callable[..., Any]:
-        shares_batch = _is_fed_from_outside(fn)
+        feeding = _feeding_of(fn)
         is_function = hasattr(fn, "python_function")
         if not (is_function or tf.executing_eagerly()):
-            return _program_of(_compat.converted_like_caller(fn), shares_batch)
-        key = system.state.configuration, arithmetic.is_the_ipus() and system.state.behaviour, shares_batch
+            return _program_of(_compat.converted_like_caller(fn), feeding)
+        key = system.state.configuration, arithmetic.is_the_ipus() and system.state.behaviour, feeding
         if fn not in self._programs or self._programs[fn][0] != key:
             if is_function:
-                body = _program_of(_refusing_float64(_compat.python_function_of(fn)), shares_batch)
+                body = _program_of(_refusing_float64(_compat.python_function_of(fn)), feeding)
             else:  # A concrete function, which its entry here must not keep alive.
-                body = _program_of(weakref.proxy(fn), shares_batch)
+                body = _program_of(weakref.proxy(fn), feeding)
             signature = fn.input_signature if is_function else None
             body = functools.partial(body)  # TensorFlow counts traces by code object, which all programs share.
             self._programs[fn] = (key, tf.function(body, input_signature=signature, autograph=False))
@@ -77,11 +85,11 @@ class IPUStrategyV1(tf.distribute.OneDeviceStrategy):
 IPUStrategy = IPUStrategyV1
 
 
-def _program_of(function: Callable[..., Any], shares_batch: bool) -> Callable[..., Any]:
+def _program_of(function: Callable[..., Any], feeding: tuple[str, str] | None) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         def traced() -> Any:
-            if shares_batch:
-                markers.declare(warn_if_replicated=_SHARED_BATCH)
+            if feeding:
+                markers.declare(**dict([feeding]))
             return function(*args, **kwargs)
 
         return tf.nest.map_structure(lambda x: None if isinstance(x, tf.Operation) else x, program.run(traced))
@@ -99,13 +107,15 @@ def _refusing_float64(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _is_fed_from_outside(fn: Any) -> bool:
-    """Whether this is a Keras model's step, or another function whose caller has read a dataset."""
+def _feeding_of(fn: Any) -> tuple[str, str] | None:
+    """Return the fact to declare, and its message, if all replicas would get a batch that the caller has read."""
     graph = tf.compat.v1.get_default_graph()
-    return graph.building_function and (
-        isinstance(getattr(fn, "__self__", None), tf.keras.Model)
-        or any(op.type in functions.INFEEDS for op in graph.get_operations())
-    )
+    is_keras_own = str(getattr(fn, "__module__", "")).partition(".")[0] in ("keras", "tf_keras")
+    if graph.building_function and (is_keras_own or isinstance(getattr(fn, "__self__", None), tf.keras.Model)):
+        return "refuse_if_replicated", _KERAS_STEP
+    if graph.building_function and any(op.type in functions.INFEEDS for op in graph.get_operations()):
+        return "warn_if_replicated", _SHARED_BATCH
+    return None
 
 
 def _extend_keras() -> None:

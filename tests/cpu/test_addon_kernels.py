@@ -7,8 +7,9 @@ import pytest
 import tensorflow as tf
 
 import ipu_optim
-from ipu_optim import ipu
+from ipu_optim import IpuWarning, ipu
 from ipu_optim._compat.keras import keras
+from ipu_optim.cpu._compat import qr
 from ipu_optim.cpu._poplar import gen_popnn_ops as kernels
 from tests.cpu.programs import refused, run_pipeline
 from tests.shared import python
@@ -118,6 +119,26 @@ def test_sequence_slice(zero_unused, expected):
     source = np.arange(10, 14)[:, None]
     found = ipu.slicing_ops.sequence_slice(-np.ones([5, 1], int), source, [2, 0, 1], [2, 0, 1], [0, 2, 4], zero_unused)
     assert found.numpy().ravel().tolist() == expected
+
+
+def test_the_gradient_of_sequence_slice_is_the_copy_the_other_way():
+    def gradient(zero_unused):
+        source = tf.constant([10.0, 11.0, 12.0, 13.0])
+        with tf.GradientTape() as tape:
+            tape.watch(source)
+            found = ipu.slicing_ops.sequence_slice(tf.zeros(3), source, [2], [1], [0], zero_unused) * [2, 3, 4]
+        return tape.gradient(found, source).numpy().tolist()
+
+    assert gradient(True) == [0, 2, 3, 0]
+    with pytest.warns(IpuWarning, match="holds the values of src"):
+        assert gradient(False) == [10, 2, 3, 13]
+
+
+def test_an_orthogonal_initializer_in_float16():
+    qr.accept_float16()
+    found = tf.keras.initializers.Orthogonal()([3, 8], "float16")
+    assert found.dtype == tf.float16
+    np.testing.assert_allclose(np.float64(found) @ np.float64(found).T, np.eye(3), atol=2e-3)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import copy
 import re
 
 import pytest
+import tensorflow as tf
 
 from ipu_optim import ipu
 from tests.cpu.programs import pipelining, refused
@@ -73,3 +74,12 @@ def test_the_manual_lists_every_setting():
     named = set(re.findall(r"`([\w.]+)`", (ROOT / "docs" / "fallback.md").read_text(encoding="utf-8")))
     missing = [key for key in config.IPUConfig().to_dict() if not {key, key.partition(".")[2]} & named]
     assert not missing
+
+
+def test_another_configuration_needs_a_reset():
+    first, second = ipu.config.IPUConfig(), ipu.config.IPUConfig()
+    second.auto_select_ipus = 2
+    first.configure_ipu_system()
+    ipu.config.configure_ipu_system(first, reset_configuration=False)
+    with pytest.raises(tf.errors.FailedPreconditionError, match="already configured"):
+        ipu.config.configure_ipu_system(second, reset_configuration=False)

@@ -130,7 +130,7 @@ def test_dataset_benchmark_counts_what_it_reads(mode):
         (lambda: ipu.math_ops.serialized_matmul([[1]], [[1]], 1, "rows"), ValueError, "choose one of a_columns"),
         (lambda: ipu.math_ops.segment_sum([1.0, 2.0], [0], 1), ValueError, "an id per row"),
         (lambda: ipu.image_ops.normalise_image([[1, 2, 3]], [0] * 3, [1] * 3), TypeError, "The image is int32"),
-        (lambda: ipu.image_ops.normalise_image([[1.0]], [0] * 3, [1] * 3), ValueError, "give three channels"),
+        (lambda: ipu.image_ops.normalise_image([[1.0]], [0] * 3, [1] * 3), tf.errors.InvalidArgumentError, "three"),
         (lambda: ipu.statistics_ops.histogram([[1.0]], [1.0]), ValueError, "give a vector"),
         (lambda: ipu.statistics_ops.histogram_update([0.0], [1.0], [1.0]), ValueError, "one bin more"),
         (lambda: ipu.reduce_scatter_op.reduce_scatter([1.0], 1, "ADD"), ValueError, "COLLECTIVE_OP_ADD"),

@@ -1,5 +1,6 @@
 """What counts as a program, and what it returns."""
 
+import collections
 import textwrap
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.eager import context
 
-from ipu_optim import IpuWarning, ipu
+from ipu_optim import ipu
 from tests.cpu.programs import Outfeed, refused, run_pipeline, v1
 from tests.harness import Runner, configure
 from tests.shared import python
@@ -53,22 +54,45 @@ OUTSIDE = {
 
 
 @pytest.mark.parametrize("name", OUTSIDE)
-def test_an_op_of_replicas_outside_a_program_is_reported(name):
+def test_an_op_of_replicas_outside_a_program_is_refused(name):
     with tf.Graph().as_default():
         with ipu.scopes.ipu_scope("/device:IPU:0"):
             OUTSIDE[name]()
         configure(1)
-        with pytest.warns(IpuWarning, match=f"{name} is used on /device:IPU:0 outside a compiled program"):
+        with pytest.raises(NotImplementedError, match=f"{name} is used on /device:IPU:0 outside a compiled program"):
             configure(2)
-        with pytest.warns(IpuWarning, match="has 2 IPUs"), tf.device("/device:IPU:0"):
+        with pytest.raises(NotImplementedError, match="has 2 IPUs"), tf.device("/device:IPU:0"):
             OUTSIDE[name]()
         OUTSIDE[name]()  # On the host.
 
 
-def test_an_op_of_replicas_outside_a_program_is_reported_in_eager_mode():
+def test_an_op_of_replicas_outside_a_program_is_refused_in_eager_mode():
     configure(2)
-    with pytest.warns(IpuWarning, match="outside a compiled program"), ipu.scopes.ipu_scope("/device:IPU:0"):
+    with pytest.raises(NotImplementedError, match="outside a compiled program"), ipu.scopes.ipu_scope("/device:IPU:0"):
         ipu.cross_replica_ops.cross_replica_sum(1.0)
+
+
+def test_a_scope_in_the_body_of_a_loop_places_the_program():
+    def double(x):
+        with ipu.scopes.ipu_scope("/device:IPU:0"):
+            return 2 * x
+
+    with Runner("graph") as runner:
+        configure(1)
+        assert runner.session.run(ipu.ipu_compiler.compile(lambda: ipu.loops.repeat(3, double, [1.0]))) == [8]
+
+
+def test_an_estimators_spec_is_no_result():
+    spec = collections.namedtuple("EstimatorSpec", "loss")
+    with Runner("graph") as runner, pytest.raises(ValueError, match="estimator's spec"):
+        runner.compile(lambda: [1.0, [spec(tf.constant(1.0))]], 1)
+
+
+def test_a_dataset_from_a_function_is_returned_as_it_is():
+    dataset = ipu.ipu_strategy.IPUStrategy().distribute_datasets_from_function(
+        lambda context: tf.data.Dataset.range(5 * context.num_input_pipelines)
+    )
+    assert len(dataset) == 5
 
 
 def test_graph_mode_with_no_explicit_graph():

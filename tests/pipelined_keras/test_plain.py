@@ -1,4 +1,4 @@
-"""A model that uses none of Graphcore's methods keeps running in the scope of an `IPUStrategy`."""
+"""A model that uses none of Graphcore's methods is still run, and refused, as on an IPU."""
 
 import numpy as np
 import pytest
@@ -6,8 +6,8 @@ import tensorflow as tf
 from numpy.testing import assert_allclose
 
 import ipu_optim
-from ipu_optim import IpuWarning
-from ipu_optim._compat.keras import keras
+from ipu_optim import IpuWarning, ipu
+from ipu_optim._compat.keras import inside, keras
 from tests.keras_optimizer.networks import keras_2, keras_3
 from tests.pipelined_keras import models
 from tests.pipelined_keras.models import QUIET, RATE, START, X, Y, assert_weights, fit, scope, trained
@@ -63,64 +63,77 @@ def test_an_own_train_step():
             super().train_step(data)
             return super().train_step(data)
 
-    with scope(1):
+    with scope(1), pytest.raises(RuntimeError, match="overrides train_step"):
+        fit(compiled(Own()))
+    with ipu.ipu_strategy.IPUStrategy(enable_keras_extensions=False).scope():
         model = compiled(Own())
-        with pytest.warns(IpuWarning, match="overrides train_step"):
-            model.fit(X, Y, batch_size=len(X), verbose=0, validation_data=(X, Y))
-        assert_weights(model, trained(16, epochs=2))
+        model.fit(X, Y, batch_size=len(X), verbose=0)
+    assert_weights(model, trained(16, epochs=2))
+
+
+def test_stock_loops_cannot_feed_replicas():
+    with scope(2), pytest.raises(tf.errors.UnimplementedError, match="one batch for all replicas"):
+        compiled(models.plain()).train_on_batch(X, Y)
 
 
 def test_an_own_test_step_and_predict_step_run_in_the_loop():
     class Own(models.Subclassed):
         def test_step(self, data):
-            return {"top": tf.cast(tf.reduce_max(data[1]), tf.float64)}
+            return {"top": tf.reduce_max(data[1])}
 
         def predict_step(self, data):
             return 2 * self(data)
 
     with scope(1):
         model = compiled(Own())
-        with pytest.warns(IpuWarning, match="refuse this model's metrics.*float64"):
-            assert model.evaluate(X, Y, return_dict=True, **QUIET) == {"top": Y[-2:].max()}
+        assert model.evaluate(X, Y, return_dict=True, **QUIET) == {"top": Y[-2:].max()}
         assert_allclose(model.predict(X, **QUIET), 2 * models.forward(START, X)[2], atol=1e-6)
 
 
 @pytest.mark.representatives(1)
 @pytest.mark.parametrize(
-    ("function", "expected", "message"),
+    ("function", "error", "message"),
     [
-        (lambda x: tf.argmax(x, 1), X.argmax(1), "is int64"),
-        (lambda x: tf.boolean_mask(x, x[:, 0] > 0), X[X[:, 0] > 0], "static shape"),
+        (lambda x: tf.argmax(x, 1), tf.errors.FailedPreconditionError, "is int64"),
+        (lambda x: tf.boolean_mask(x, x[:, 0] > 0), ValueError, "static shape"),
     ],
 )
-def test_outputs_that_no_outfeed_takes(function, expected, message):
+def test_outputs_that_no_outfeed_takes(function, error, message):
     class Model(keras.Model):
         def call(self, x):
             return function(x)
 
-    with scope(1), pytest.warns(IpuWarning, match=message):
-        assert np.array_equal(Model().predict(X, **QUIET), expected)
+    with scope(1), pytest.raises(error, match=message):
+        Model().predict(X, **QUIET)
 
 
 def test_int64_labels_and_a_partial_batch_in_validation():
     with scope(1):
         model = compiled(models.plain())
-        with pytest.warns(IpuWarning, match="refuse this evaluate.*last batch"):
-            history = fit(model, validation_data=(X[:5], Y[:5]))
-        assert_allclose(history["val_loss"], models.error(trained(1), slice(5)), rtol=1e-5)
-        with pytest.warns(IpuWarning, match="is int64"):
+        with pytest.raises(ValueError, match="last batch"):
+            fit(model, validation_data=(X[:5], Y[:5]))
+        with pytest.raises(tf.errors.FailedPreconditionError, match="is int64"):
             model.fit(X, np.int64(Y), **QUIET)
+
+
+@keras_2
+def test_float64_data_are_narrowed_only_where_layers_cast(monkeypatch):
+    data = tf.data.Dataset.from_tensors(np.float64(X))
+    with scope(1):
+        model = models.plain()
+        assert_allclose(model.predict(data, verbose=0), models.forward(START, X)[2], atol=1e-6)
+        monkeypatch.setattr(inside("engine.base_layer_utils"), "V2_DTYPE_BEHAVIOR", False)
+        with pytest.raises(tf.errors.FailedPreconditionError, match="is float64"):
+            model.predict(data, verbose=0)
 
 
 @keras_2
 def test_a_weight_that_the_loss_ignores():
     with scope(1):
-        model = compiled(models.plain())
-        unused = model.add_weight(name="unused", shape=[], initializer="ones")
-        with pytest.warns(IpuWarning, match="does not depend on unused"):
-            fit(model)
-    assert unused.numpy() == 1
-    assert_allclose(model.layers[0].get_weights()[0], trained(1)[0], atol=1e-6)
+        model = models.plain()
+        model.add_weight(name="unused", shape=[], initializer="ones")
+        with pytest.raises(ValueError, match="unused"):
+            fit(compiled(model))
 
 
 @keras_2
@@ -135,7 +148,7 @@ def test_an_optimizer_that_overrides_minimize():
         model = compiled(models.plain(), Twice(RATE))
         with pytest.warns(IpuWarning, match="overrides minimize"):
             fit(model)
-    assert_weights(model, trained(1, multiple=2))
+    assert_weights(model, trained(1))
 
 
 def test_a_factory_that_accumulates_by_itself_applies_its_last_window():

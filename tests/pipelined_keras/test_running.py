@@ -7,7 +7,6 @@ import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose
 
-from ipu_optim import IpuWarning
 from ipu_optim._compat.keras import keras
 from tests.keras_optimizer.networks import keras_3
 from tests.pipelined_keras import models
@@ -170,32 +169,22 @@ BAD_DATA = {
 }
 
 
-@pytest.mark.representatives(1)
 @pytest.mark.parametrize("case", BAD_DATA)
-def test_data_that_an_ipu_refuses_only_stop_a_model_with_options(case):
+def test_data_that_an_ipu_refuses(case):
     data, message = BAD_DATA[case]
-    stock = models.plain()
     with scope(1):
-        with pytest.raises(ValueError, match=message):
-            ready(models.plain).fit(**data(), verbose=0)
-        model = models.plain()
-    for each in (stock, model):
-        each.compile(keras.optimizers.SGD(models.RATE), "mse", steps_per_execution=4 if "steps" in case else 1)
-    stock.fit(**data(), shuffle=False, verbose=0)
-    with pytest.warns(IpuWarning, match=f"An IPU would refuse this fit.*{message}"):
-        model.fit(**data(), shuffle=False, verbose=0)
-    assert_weights(model, stock.get_weights())
+        with_no_options = models.plain()
+        with_no_options.compile(keras.optimizers.SGD(models.RATE), "mse", steps_per_execution=4)
+        for model in (ready(models.plain), with_no_options):
+            with pytest.raises(ValueError, match=message):
+                model.fit(**data(), verbose=0)
 
 
 def test_data_that_run_out():
-    with scope(1):
-        with pytest.raises(tf.errors.InvalidArgumentError, match="The data ran out"):
-            ready(models.plain).fit(UNKNOWN_LENGTH, steps_per_epoch=20, verbose=0)
+    with scope(1), pytest.raises(tf.errors.InvalidArgumentError, match="The data ran out"):
         model = models.plain()
         model.compile(keras.optimizers.SGD(models.RATE), "mse")
-        with pytest.warns(IpuWarning, match="The data ran out"):
-            model.fit(UNKNOWN_LENGTH, steps_per_epoch=20, verbose=0)
-    assert_weights(model, trained(1))
+        model.fit(UNKNOWN_LENGTH, steps_per_epoch=20, verbose=0)
 
 
 def test_int64_is_refused_as_by_an_infeed():

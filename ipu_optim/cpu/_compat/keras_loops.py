@@ -55,6 +55,11 @@ def batches_of(x: Any, y: Any, epochs: int, steps: int | None, **options: Any) -
     return Batches(dataset, count, size, bool(has_partial), is_dataset and steps in (None, count))
 
 
+def casts_inputs() -> bool:
+    """Whether layers cast their inputs, which in Keras 2 `disable_v2_dtype_behavior` turns off."""
+    return IS_KERAS_3 or bool(inside("engine.base_layer_utils").v2_dtype_behavior_enabled())
+
+
 def split_for_validation(arrays: Any, fraction: float) -> Any:
     module = inside("trainers.data_adapters.array_slicing") if IS_KERAS_3 else _data
     return module.train_validation_split(arrays, validation_split=fraction)

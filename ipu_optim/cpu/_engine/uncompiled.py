@@ -1,7 +1,7 @@
 """Ops that are placed on an IPU outside any program.
 
-Graphcore's TensorFlow gathers them into programs by itself. The fallback runs them as TensorFlow would, once, and
-warns where that makes a difference.
+Graphcore's TensorFlow gathers them into programs by itself. The fallback runs them as TensorFlow would, once. It
+refuses those that would need replicas, and warns of float16 arithmetic.
 """
 
 from __future__ import annotations
@@ -22,9 +22,10 @@ _WAITING = ("ipu_optim", "uncompiled")
 
 
 def note(name: str, ordinal: int) -> None:
-    """Warn of an op that needs replicas: now, or once the device turns out to have some."""
+    """Refuse an op that needs replicas: now, or once the device turns out to have some."""
     graph = _compat.root_graph()
-    if not _warned(name, ordinal) and graph is not None:
+    _check(name, ordinal)
+    if graph is not None:
         graph.add_to_collection(_WAITING, (name, ordinal))
 
 
@@ -53,19 +54,15 @@ def watching_float16() -> Iterator[None]:
 
 
 def review(graph: tf.Graph) -> None:
-    waiting = graph.get_collection_ref(_WAITING)
-    waiting[:] = [each for each in dict.fromkeys(waiting) if not _warned(*each)]
+    for name, ordinal in graph.get_collection(_WAITING):
+        _check(name, ordinal)
 
 
-def _warned(name: str, ordinal: int) -> bool:
+def _check(name: str, ordinal: int) -> None:
     configuration = system.state.configuration
     ipus = dict(enumerate(configuration.ipus if configuration else ())).get(ordinal) or 1
     if ipus > 1:
-        warnings.warn(
-            f"{name} is used on /device:IPU:{ordinal} outside a compiled program. That device has {ipus} IPUs, which "
-            "would run it as replicas, but the CPU fallback runs it once. Move it into ipu_compiler.compile or "
-            "IPUStrategy.run.",
-            IpuWarning,
-            stacklevel=2,
+        raise NotImplementedError(
+            f"{name} is used on /device:IPU:{ordinal} outside a compiled program. That device has {ipus} IPUs, and "
+            "the CPU fallback has replicas only in a program. Move it into ipu_compiler.compile or IPUStrategy.run."
         )
-    return ipus > 1

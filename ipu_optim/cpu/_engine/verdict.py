@@ -39,6 +39,8 @@ def judge(facts: Facts, configuration: Configuration | None, ordinal: int) -> Ve
     if problem:
         return Verdict(1, replication.UNEVEN_IPUS, problem)
     replicas = ipus // replication.ipus_per_replica(highest) if ipus else 1
+    for message in facts.get("refuse_if_replicated", ()) if replicas > 1 else ():
+        return Verdict(1, "UnimplementedError", message)
     for size in facts.get("group_size", ()):
         if replicas % size:
             message = f"replica_group_size is {size}, which does not divide the {replicas} replicas. Change either."

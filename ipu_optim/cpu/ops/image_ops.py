@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from ipu_optim.cpu._engine import fused
+from ipu_optim.cpu._engine import fused, markers, program
 
 
 def normalise_image(
@@ -22,9 +22,13 @@ def normalise_image(
     dtype = tf.float16 if image.dtype == tf.uint8 else image.dtype
     image, offsets, scales = (fused.wide(tf.cast(x, dtype)) for x in (image, channel_offsets, channel_scales))
     if image.shape[-1] != 3 or offsets.shape != [3] or scales.shape != [3]:
-        raise ValueError(
+        message = (
             f"The image is {image.shape}, channel_offsets {offsets.shape} and channel_scales {scales.shape}: "
             "give three channels, on the last axis."
         )
+        if not program.is_tracing():
+            raise tf.errors.InvalidArgumentError(None, None, message)
+        markers.declare(refusal=["InvalidArgumentError", message])
+        return tf.zeros([*image.shape[:-1], 4], dtype)
     padding = [[0, 0]] * (image.shape.rank - 1) + [[0, 1]]
     return tf.pad(fused.result((image * scale - offsets) * scales, dtype), padding, name=name)

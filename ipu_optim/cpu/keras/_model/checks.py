@@ -5,15 +5,12 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
-import tensorflow as tf
-
 from ipu_optim._compat.keras import keras
 from ipu_optim.cpu._compat import keras_graphs, keras_loops
-from ipu_optim.cpu._engine import system, verdict
+from ipu_optim.cpu._engine import system
 from ipu_optim.cpu.keras._model.extension import extension_of, is_subclassed, overrides
 from ipu_optim.cpu.keras._model.layout import Layout
 from ipu_optim.cpu.keras._model.programs import TRAIN
-from ipu_optim.cpu.keras._model.refusals import DataRefused, ModelRefused
 from ipu_optim.cpu.keras._model.settings import ReplicatedMetricReductionMethod
 from ipu_optim.device import replication
 from ipu_optim.errors import IpuWarning
@@ -21,34 +18,25 @@ from ipu_optim.errors import IpuWarning
 
 def check_methods(model: Any, kind: str, pipelined: bool = False) -> None:
     if model.run_eagerly:
-        raise ModelRefused("An IPU runs nothing eagerly. Compile the model without run_eagerly.")
+        raise RuntimeError("An IPU runs nothing eagerly. Compile the model without run_eagerly.")
     replaced = [f"make_{kind}_function", *([f"{kind}_step"] if pipelined or kind == TRAIN else [])]
     for method in replaced:
         if overrides(model, method):
-            raise ModelRefused(
+            raise RuntimeError(
                 f"{model.name} overrides {method}, which Graphcore's Keras replaces. Remove the override, or make the "
                 "IPUStrategy with enable_keras_extensions=False."
             )
     if pipelined and not is_subclassed(model):
         base = keras.Sequential if isinstance(model, keras.Sequential) else keras_graphs.Functional
         if overrides(model, "call", base):
-            raise ModelRefused(
+            raise RuntimeError(
                 f"{model.name} overrides call, but a pipeline calls its layers itself. Move that code into a layer."
             )
 
 
-def check_dtypes(model: Any, batch_spec: Any) -> None:
-    """For a model with no options. Any other meets the infeed's own refusal."""
-    refusal = verdict.feed_refusal("data", tf.nest.flatten(batch_spec))
-    if refusal:
-        raise DataRefused(refusal[1])
-    if any(layer.compute_dtype == "float64" for layer in keras_graphs.all_layers(model)):
-        raise ModelRefused("An IPU has no float64. Give the layers float32 or float16.")
-
-
 def check_optimizer(model: Any, count: int, pipelined: bool) -> None:
     """With no accumulation, Graphcore's Keras passes over `minimize` in silence."""
-    optimizer, extension = keras_loops.innermost(model.optimizer), extension_of(model)
+    optimizer = keras_loops.innermost(model.optimizer)
     owner = next((cls for cls in type(optimizer).__mro__ if "minimize" in vars(cls)), None)
     if owner is None or owner.__module__.partition(".")[0] in ("keras", "tf_keras", "tensorflow"):
         return
@@ -56,8 +44,8 @@ def check_optimizer(model: Any, count: int, pipelined: bool) -> None:
         f"{owner.__name__} overrides minimize, which Graphcore's Keras never calls. Override get_gradients and "
         "apply_gradients instead."
     )
-    if (owner is type(optimizer) and (pipelined or count > 1)) or not extension.has_options:
-        raise DataRefused(message)
+    if owner is type(optimizer) and (pipelined or count > 1):
+        raise ValueError(message)
     warnings.warn(message, IpuWarning, stacklevel=2)
 
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Callable, Iterator
 
 import tensorflow as tf
 
-from ipu_optim._compat.keras import IS_KERAS_3
 from ipu_optim.cpu import ipu_infeed_queue
 from ipu_optim.cpu._compat import keras_loops
 from ipu_optim.cpu.keras._model import assignments, building, checks, programs
@@ -16,13 +14,12 @@ from ipu_optim.cpu.keras._model.extension import extension_of
 from ipu_optim.cpu.keras._model.layout import Layout
 from ipu_optim.cpu.keras._model.programs import PREDICT, TRAIN
 from ipu_optim.cpu.keras.extensions.data_adapter import IPUDataHandler
-from ipu_optim.errors import IpuWarning
 
 _STOP = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
 
 
 class Run:
-    """Making one raises a `Refusal` for what an IPU would not run, before any callback is called or data are read."""
+    """Making one raises for what an IPU would not run, before any callback is called or data are read."""
 
     def __init__(self, model: Any, kind: str, **data: Any) -> None:
         self._model, self._kind, self._extension = model, kind, extension_of(model)
@@ -32,8 +29,6 @@ class Run:
         )
         spec = self._data.element_spec
         building.build_for(model, spec, kind == TRAIN)
-        if not self._extension.has_options:
-            checks.check_dtypes(model, spec)
         listed = assignments.in_force(model)
         layout = Layout(model, listed) if listed else None
         if layout:
@@ -54,7 +49,6 @@ class Run:
             self.program.trace()
         self._counter = keras_loops.step_counter(model, kind)
         self._is_reading = False
-        self.ran_dry = False
 
     def __enter__(self) -> Run:
         setattr(self._model, _STOP[self._kind], False)
@@ -78,10 +72,7 @@ class Run:
             for step in self._data.steps():
                 if not on_thread:
                     begin(step)
-                outputs = self._execute()
-                if outputs is None:
-                    break
-                rows, last = outputs
+                rows, last = self._execute()
                 result = tf.nest.map_structure(_merged, rows) if self._kind == PREDICT else last
                 if not on_thread:
                     end(step + self._work.steps - 1, result)
@@ -95,19 +86,14 @@ class Run:
             if reported:
                 reported.result()
 
-    def _execute(self) -> tuple[Any, Any] | None:
+    def _execute(self) -> tuple[Any, Any]:
         try:
             outputs = self.program()
         except tf.errors.InvalidArgumentError as error:
             if ipu_infeed_queue._DRY not in error.message:
                 raise
             message = "The data ran out, which aborts the process on an IPU. Repeat the dataset, or run fewer steps."
-            if self._extension.has_options:
-                raise tf.errors.InvalidArgumentError(None, None, message) from None
-            warnings.warn(message, IpuWarning, stacklevel=2)
-            self.program.release()
-            self._is_reading, self.ran_dry = False, not IS_KERAS_3  # Keras 3 starts again in the next epoch.
-            return None
+            raise tf.errors.InvalidArgumentError(None, None, message) from None
         if self._counter is not None:
             self._counter.assign_add(self._work.steps)
         return outputs

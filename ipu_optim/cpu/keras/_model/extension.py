@@ -16,7 +16,7 @@ _KEY = "_ipu_optim_extension"
 class Extension:
     settings: Settings = field(default_factory=Settings)
     has_options: bool = False
-    """Whether a setter or a stage was used. Until then, stock Keras runs whatever an IPU would refuse."""
+    """Whether a setter or a stage was used. Until then, the model is saved as a stock one."""
     assignments: list[Any] = field(default_factory=list)
     saved_stages: list[Any] = field(default_factory=list)
     """Assignments from a config, until the model has the layers that they are for."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -11,18 +10,16 @@ import tensorflow as tf
 from ipu_optim._compat.keras import IS_KERAS_3
 from ipu_optim.cpu import _compat, loops
 from ipu_optim.cpu._compat import keras_loops
-from ipu_optim.cpu._engine import arithmetic, markers, system, verdict
+from ipu_optim.cpu._engine import arithmetic, markers, system
 from ipu_optim.cpu.eager.backprop import GradientCaptureContext
 from ipu_optim.cpu.ipu_infeed_queue import IPUInfeedQueue
 from ipu_optim.cpu.ipu_outfeed_queue import IPUOutfeedQueue
 from ipu_optim.cpu.keras._model import stages, tracing, training
 from ipu_optim.cpu.keras._model.extension import extension_of
 from ipu_optim.cpu.keras._model.layout import Layout
-from ipu_optim.cpu.keras._model.refusals import DataRefused
 from ipu_optim.cpu.keras._model.settings import ReplicatedMetricReductionMethod as Reduction
 from ipu_optim.cpu.keras._model.settings import known_keywords
 from ipu_optim.cpu.ops import all_to_all_op, cross_replica_ops, pipelining_ops
-from ipu_optim.errors import IpuWarning
 
 TRAIN, TEST, PREDICT = "train", "test", "predict"
 
@@ -48,11 +45,6 @@ def program_for(model: Any, work: Work, layout: Layout | None) -> Program:
     return programs[work.kind][1]
 
 
-class _LenientOutfeed(IPUOutfeedQueue):
-    def _refuse(self, error: str, message: str) -> None:
-        warnings.warn(f"An IPU would refuse this model's metrics. {message}", IpuWarning, stacklevel=2)
-
-
 class Program:
     """It is traced when it first runs, since callbacks may change the model until then."""
 
@@ -65,7 +57,7 @@ class Program:
         outfeed = known_keywords(self._settings.outfeed_kwargs, IPUOutfeedQueue, "set_outfeed_queue_options")
         self._infeed = IPUInfeedQueue(_empty_dataset(tf.nest.flatten(work.batch_spec)), **infeed)
         self._infeed.initializer  # noqa: B018  (it raises for a dtype that no infeed takes)
-        self._outfeed = (IPUOutfeedQueue if self._extension.has_options else _LenientOutfeed)(**outfeed)
+        self._outfeed = IPUOutfeedQueue(**outfeed)
         self._structure: Any = None
         # TensorFlow counts traces by code object, which all programs share.
         self.function = tf.function(functools.partial(self._execution), autograph=False)
@@ -185,19 +177,16 @@ class Program:
         """Note the structure of a step's outputs, and return them as a list."""
         flat = tf.nest.flatten(outputs)
         if self._work.kind == PREDICT:
-            _check_predictions(flat, self._extension.has_options)
+            _check_predictions(flat)
         flat = [tf.convert_to_tensor(each) for each in flat]
         self._structure = tf.nest.pack_sequence_as(outputs, [tf.TensorSpec(x.shape, x.dtype) for x in flat])
         return flat
 
 
-def _check_predictions(outputs: list[Any], has_options: bool) -> None:
+def _check_predictions(outputs: list[Any]) -> None:
     for output in outputs:
         if not isinstance(output, tf.Tensor) or not output.shape.is_fully_defined():
-            raise DataRefused(f"An IPU returns dense tensors of static shape, not {output}. Pad it, or leave it out.")
-    refusal = None if has_options else verdict.feed_refusal("outputs", outputs)
-    if refusal:
-        raise DataRefused(refusal[1])
+            raise ValueError(f"An IPU returns dense tensors of static shape, not {output}. Pad it, or leave it out.")
 
 
 def _empty_dataset(specs: list[tf.TensorSpec]) -> tf.data.Dataset:

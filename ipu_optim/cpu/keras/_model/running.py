@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import warnings
 from types import SimpleNamespace
 from typing import Any, Callable
 
@@ -16,14 +15,11 @@ from ipu_optim.cpu._compat import keras_loops
 from ipu_optim.cpu.keras._model.execution import Run
 from ipu_optim.cpu.keras._model.extension import extension_of
 from ipu_optim.cpu.keras._model.programs import PREDICT, TEST, TRAIN
-from ipu_optim.cpu.keras._model.refusals import Refusal
-from ipu_optim.errors import IpuWarning
 
 
 def run(method: str, stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    """Stand in for one of the three. If an IPU would refuse a model that has no options, warn and run it as stock."""
-    extension = extension_of(model)
-    if extension is None or tf.inside_function() or kwargs.get("_use_cached_eval_dataset"):  # That is stock `fit`.
+    """Stand in for one of the three, for a model that was made in the scope of an `IPUStrategy`."""
+    if extension_of(model) is None or tf.inside_function():  # In a function, stock Keras raises.
         return stock(model, *args, **kwargs)
     bound = inspect.signature(getattr(keras.Model, method)).bind(model, *args, **kwargs)
     bound.apply_defaults()
@@ -37,16 +33,7 @@ def run(method: str, stock: Callable[..., Any], model: Any, *args: Any, **kwargs
         scopes.enter_context(model.distribute_strategy.scope())
         if method == "fit":
             scopes.enter_context(keras_loops.trainable_as_compiled(model))
-        try:
-            prepared = prepare(model, given)
-        except Refusal as refusal:
-            if extension.has_options:
-                raise
-            message = f"An IPU would refuse this {method}, so it runs as in stock Keras. {refusal}"
-        else:
-            return finish(model, given, scopes.enter_context(prepared))
-    warnings.warn(message, IpuWarning, stacklevel=3)
-    return stock(model, *args, **kwargs)
+        return finish(model, given, scopes.enter_context(prepare(model, given)))
 
 
 def _prepare_fit(model: Any, given: Any) -> Run:
@@ -78,7 +65,7 @@ def _fit(model: Any, given: Any, run: Run) -> Any:
         if given.validation_data is not None and keras_loops.validates_after(model, epoch, given.validation_freq):
             logs.update({f"val_{name}": value for name, value in _validate(model, given, callbacks).items()})
         callbacks.on_epoch_end(epoch, logs)
-        if model.stop_training or run.ran_dry:
+        if model.stop_training:
             break
     if given.epochs > 0 and hasattr(model.optimizer, "finalize_variable_values"):
         model.optimizer.finalize_variable_values(model.trainable_weights)

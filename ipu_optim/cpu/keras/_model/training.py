@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import warnings
 from typing import Any, Sequence
 
 import tensorflow as tf
@@ -17,7 +16,6 @@ from ipu_optim.cpu.keras import optimizers
 from ipu_optim.cpu.keras._model.extension import extension_of
 from ipu_optim.cpu.keras._model.settings import known_keywords
 from ipu_optim.cpu.optimizers import GradientAccumulationOptimizerV2
-from ipu_optim.errors import IpuWarning
 
 NO_LOSS = "{} has no loss. Give compile one, and give fit the targets that it needs."
 
@@ -31,20 +29,10 @@ class Shim(tf.compat.v1.train.Optimizer):
         self.supports_captured_grads = _takes_captured_gradients(self._optimizer)
 
     def compute_gradients(self, loss: tf.Tensor, var_list: Any = None, **_: Any) -> list[tuple[Any, tf.Variable]]:
-        self._weights = weights = list(self._model.trainable_weights)
+        self._weights = list(self._model.trainable_weights)
         if loss is None:
             raise ValueError(NO_LOSS.format(self._model.name))
-        try:
-            gradients = _gradients(self._optimizer, loss, weights)
-        except ValueError:
-            used = [w for w, g in zip(weights, tf.gradients(loss, _plain(weights))) if g is not None]
-            if extension_of(self._model).has_options or len(used) in (0, len(weights)):
-                raise
-            unused = ", ".join(w.name for w in weights if not any(w is each for each in used))
-            message = f"The loss does not depend on {unused}, which Graphcore's Keras refuses. Freeze or remove them."
-            warnings.warn(message, IpuWarning, stacklevel=2)
-            self._weights, gradients = used, _gradients(self._optimizer, loss, used)
-        return list(zip(gradients, _plain(self._weights)))
+        return list(zip(_gradients(self._optimizer, loss, self._weights), _plain(self._weights)))
 
     @_compat.unannotated
     def apply_gradients(

@@ -7,7 +7,6 @@ from typing import Any, Iterator
 import tensorflow as tf
 
 from ipu_optim.cpu._compat import keras_loops
-from ipu_optim.cpu.keras._model.refusals import DataRefused
 
 _SHORT = "Call repeat() on the dataset, or run fewer steps."
 
@@ -34,12 +33,12 @@ class IPUDataHandler:
         options = {"sample_weight": sample_weight, "batch_size": batch_size, "shuffle": shuffle}
         batches = keras_loops.batches_of(x, y, len(self._epochs), steps_per_epoch, class_weight=class_weight, **options)
         if batches is None:
-            raise DataRefused(
+            raise ValueError(
                 f"An IPU must know the shapes of its data, which a {type(x).__name__} does not tell. Give arrays, or a "
                 "dataset such as tf.data.Dataset.from_generator makes."
             )
         if batches.has_partial:
-            raise DataRefused(
+            raise ValueError(
                 f"The last batch is smaller than the others, which have {batches.size} examples. Choose a batch_size "
                 "that divides the data, or pad or cut the data."
             )
@@ -58,19 +57,19 @@ class IPUDataHandler:
         """Divide the steps among so many replicas. What is left over is dropped."""
         total = self._adapter.per_epoch if self._steps_per_epoch is None else int(self._steps_per_epoch)
         if total is None or total < 0:
-            raise DataRefused("An IPU must know how many batches there are. Give steps_per_epoch, or steps.")
+            raise ValueError("An IPU must know how many batches there are. Give steps_per_epoch, or steps.")
         steps, dropped = divmod(total, value)
         if not steps:
-            raise DataRefused(f"There are {total} batches for {value} replica(s). Give at least one for each.")
+            raise ValueError(f"There are {total} batches for {value} replica(s). Give at least one for each.")
         epochs = 1 if self.restarts else len(self._epochs)
         available = int(self.dataset.cardinality())
         if 0 <= available < steps * value * epochs:
-            raise DataRefused(f"This needs {steps * value * epochs} batches, but the dataset has {available}. {_SHORT}")
+            raise ValueError(f"This needs {steps * value * epochs} batches, but the dataset has {available}. {_SHORT}")
         if steps < self.steps_per_execution_value:
             tf.get_logger().warning("Each replica has only %d steps, so steps_per_execution is cut to that.", steps)
             self.steps_per_execution_value = steps
         if steps % self.steps_per_execution_value:
-            raise DataRefused(
+            raise ValueError(
                 f"steps_per_execution is {self.steps_per_execution_value}, which does not divide the {steps} steps of "
                 f"a replica ({total} batches, {value} replica(s)). Change it, or the number of steps."
             )
@@ -95,11 +94,11 @@ def _without_float64(dataset: tf.data.Dataset) -> tf.data.Dataset:
     specs = tf.nest.flatten(dataset.element_spec)
     for spec in specs:
         if not isinstance(spec, tf.TensorSpec) or not spec.shape.is_fully_defined():
-            raise DataRefused(
+            raise ValueError(
                 f"An IPU needs dense tensors of static shape, but the data have {spec}. Batch with "
                 "drop_remainder=True, and pad sequences to one length."
             )
-    if all(spec.dtype != tf.float64 for spec in specs):
+    if all(spec.dtype != tf.float64 for spec in specs) or not keras_loops.casts_inputs():
         return dataset
 
     def narrowed(*parts: Any) -> Any:
