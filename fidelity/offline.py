@@ -28,8 +28,9 @@ def install(examples: int) -> None:
         "imdb": functools.partial(_reviews, examples),
     }
     for name, loader in loaders.items():
-        for module in (importlib.import_module(f"keras.datasets.{name}"), getattr(tf.keras.datasets, name)):
-            module.load_data = loader  # type: ignore[union-attr]
+        inner = [importlib.import_module(f"{each}.datasets.{name}") for each in ("keras", "tensorflow.python.keras")]
+        for module in (*inner, getattr(tf.keras.datasets, name)):
+            module.load_data = loader  # type: ignore[attr-defined]
     resnet = importlib.import_module("keras.applications.resnet")
     untrained = resnet.ResNet50
     resnet.ResNet50 = lambda **options: untrained(**{**options, "weights": None})  # type: ignore[attr-defined]

@@ -9,5 +9,5 @@ from ipu_optim.cli import main
 
 if __name__ == "__main__":
     ipu_optim.install()
-    offline.install(examples=2560)
+    offline.install(examples=3200)
     main(["run", Path(sys.argv[1]).name, *sys.argv[2:]])

@@ -10,6 +10,7 @@ from ipu_optim import IpuWarning, ipu
 from ipu_optim._compat.keras import keras
 from ipu_optim.cpu import keras as keras_ipu
 from ipu_optim.cpu.keras import PipelineStage
+from tests.harness import configure
 from tests.pipelined_keras import models
 from tests.pipelined_keras.models import QUIET, X, Y, assign, dense, fit, ready, scope, stages_of
 from tests.shared import python
@@ -218,19 +219,6 @@ def test_what_a_pipeline_loses_is_reported(in_scope):
     with pytest.warns(IpuWarning, match="such as training=False"):
         model.predict(X, **QUIET)
 
-    class Fixed(keras.Model):
-        def __init__(self):
-            super().__init__()
-            self.dropout = keras.layers.Dropout(0.5)
-
-        def call(self, x, training=False):
-            return self.dropout(x, training=training)
-
-    model = Fixed()
-    model.build((None, 3))
-    with pytest.warns(IpuWarning, match="never be in training mode"):
-        model.get_pipeline_stage_assignment()
-
 
 def test_options_that_do_not_act_are_reported(in_scope):
     with PipelineStage(1):
@@ -240,6 +228,7 @@ def test_options_that_do_not_act_are_reported(in_scope):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         fit(model)
+        configure(1)
         model.compile("sgd", "mse")
         model.train_on_batch(X, Y)
     said = " ".join(str(each.message) for each in caught if each.category is IpuWarning)

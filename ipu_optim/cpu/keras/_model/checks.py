@@ -5,10 +5,9 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
-from ipu_optim._compat.keras import keras
-from ipu_optim.cpu._compat import keras_graphs, keras_loops
+from ipu_optim.cpu._compat import keras_loops
 from ipu_optim.cpu._engine import system
-from ipu_optim.cpu.keras._model.extension import extension_of, is_subclassed, overrides
+from ipu_optim.cpu.keras._model.extension import extension_of, overrides, overrides_call
 from ipu_optim.cpu.keras._model.layout import Layout
 from ipu_optim.cpu.keras._model.programs import TRAIN
 from ipu_optim.cpu.keras._model.settings import ReplicatedMetricReductionMethod
@@ -26,12 +25,10 @@ def check_methods(model: Any, kind: str, pipelined: bool = False) -> None:
                 f"{model.name} overrides {method}, which Graphcore's Keras replaces. Remove the override, or make the "
                 "IPUStrategy with enable_keras_extensions=False."
             )
-    if pipelined and not is_subclassed(model):
-        base = keras.Sequential if isinstance(model, keras.Sequential) else keras_graphs.Functional
-        if overrides(model, "call", base):
-            raise RuntimeError(
-                f"{model.name} overrides call, but a pipeline calls its layers itself. Move that code into a layer."
-            )
+    if pipelined and overrides_call(model):
+        raise RuntimeError(
+            f"{model.name} overrides call, but a pipeline calls its layers itself. Move that code into a layer."
+        )
 
 
 def check_optimizer(model: Any, count: int, pipelined: bool) -> None:

@@ -58,3 +58,9 @@ def overrides(model: Any, method: str, base: Any = None) -> bool:
     """Whether a model has a method other than that of `base`, by default `keras.Model`."""
     stock = getattr(base or keras.Model, method, None)
     return stock is not None and getattr(getattr(model, method), "__func__", None) is not stock
+
+
+def overrides_call(model: Any) -> bool:
+    """Whether a functional or Sequential model has a `call` of its own."""
+    base = keras.Sequential if isinstance(model, keras.Sequential) else Functional
+    return not is_subclassed(model) and overrides(model, "call", base)

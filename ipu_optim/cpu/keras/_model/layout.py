@@ -42,6 +42,8 @@ class Layout:
 
     def __init__(self, model: Any, assignments: Sequence[Any]) -> None:
         self.steps: list[Step] = []
+        self.models: list[Any] = []
+        """The model and those inside it, whose own `call` never runs."""
         self._dropped: list[str] = []
         if isinstance(model, keras.Sequential):
             self.inputs: Any = Value()
@@ -54,6 +56,10 @@ class Layout:
         if isinstance(model, keras.Sequential) and not any(each.is_nested_model for each in assignments):
             _check_rising(self.steps)
 
+    @property
+    def drops_arguments(self) -> bool:
+        return bool(self._dropped)
+
     def check_runs(self) -> None:
         empty = sorted(set(range(self.stages)) - {step.stage for step in self.steps})
         if empty:
@@ -62,6 +68,7 @@ class Layout:
             warnings.warn(message, IpuWarning, stacklevel=2)
 
     def _add_model(self, model: Any, assignments: Sequence[Any], inputs: Any) -> Any:
+        self.models += [] if model in self.models else [model]
         if isinstance(model, keras.Sequential):
             for assignment, layer in _paired(model, assignments, model.layers):
                 inputs = self._add(assignment, layer, ((inputs,), {}), None)

@@ -14,7 +14,7 @@ from ipu_optim.cpu._engine import arithmetic, markers, system
 from ipu_optim.cpu.eager.backprop import GradientCaptureContext
 from ipu_optim.cpu.ipu_infeed_queue import IPUInfeedQueue
 from ipu_optim.cpu.ipu_outfeed_queue import IPUOutfeedQueue
-from ipu_optim.cpu.keras._model import stages, tracing, training
+from ipu_optim.cpu.keras._model import comparing, stages, tracing, training
 from ipu_optim.cpu.keras._model.extension import extension_of
 from ipu_optim.cpu.keras._model.layout import Layout
 from ipu_optim.cpu.keras._model.settings import ReplicatedMetricReductionMethod as Reduction
@@ -72,6 +72,8 @@ class Program:
 
     def trace(self) -> None:
         if self._concrete is None:
+            if self._layout:
+                comparing.warn_of_differences(self._model, self._layout, self._work.batch_spec, self._work.kind)
             self._concrete = self.function.get_concrete_function(tf.TensorSpec([], tf.bool))
             self._flags = tf.constant(False), tf.constant(True)
 

@@ -14,7 +14,6 @@ from ipu_optim.cpu import _compat
 from ipu_optim.cpu._compat import keras_graphs
 from ipu_optim.cpu.keras._model import marks
 from ipu_optim.cpu.keras._model.extension import extension_of, is_subclassed
-from ipu_optim.errors import IpuWarning
 
 
 def traced(function: Callable[[Any], Any], specs: Any) -> None:
@@ -54,7 +53,8 @@ def graph_of(model: Any) -> Any:
             f"The layer calls of {model.name}, a subclassed model, are not known yet. Call build(input_shape) first."
         )
     if extension.graph is None:
-        with model.distribute_strategy.scope():
+        # Keras 3 may be building the model in a trace, whose tensors must not get into the graph.
+        with tf.init_scope(), model.distribute_strategy.scope():
             extension.graph = _traced_symbolically(model, extension.input_specs)
     return extension.graph
 
@@ -66,7 +66,6 @@ def required_keywords(model: Any) -> dict[str, Any]:
 
 def _traced_symbolically(model: Any, specs: Any) -> Any:
     inputs = tf.nest.map_structure(lambda s: keras.Input(batch_shape=tuple(s.shape), dtype=s.dtype.name), specs)
-    training = inspect.signature(model.call).parameters.get("training")
     try:
         with keras_graphs.in_call_of(model, None):
             outputs = model.call(inputs, **required_keywords(model))
@@ -79,11 +78,4 @@ def _traced_symbolically(model: Any, specs: Any) -> Any:
             "Move what is not a call of a layer into a layer. If the dtypes are wrong, give build keras.Input objects. "
             f"If it was loaded, name its class in custom_objects. The cause: {error}"
         ) from error
-    fixed = [call.layer.name for call in keras_graphs.calls_in(graph) if call.kwargs.get("training") is False]
-    if fixed and training and training.default is not None:
-        message = (
-            f"A pipeline traces {type(model).__name__}.call once, with training=False, so {', '.join(fixed)} will "
-            "never be in training mode. Make None the default of training."
-        )
-        warnings.warn(message, IpuWarning, stacklevel=2)
     return graph

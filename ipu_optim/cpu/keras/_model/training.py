@@ -18,6 +18,8 @@ from ipu_optim.cpu.keras._model.settings import known_keywords
 from ipu_optim.cpu.optimizers import GradientAccumulationOptimizerV2
 
 NO_LOSS = "{} has no loss. Give compile one, and give fit the targets that it needs."
+_OWN_GRADIENTS = ("get_gradients", "get_grads")
+"""Graphcore's Keras leaves the gradients to these methods, which later optimizers lack."""
 
 
 class Shim(tf.compat.v1.train.Optimizer):
@@ -32,7 +34,14 @@ class Shim(tf.compat.v1.train.Optimizer):
         self._weights = list(self._model.trainable_weights)
         if loss is None:
             raise ValueError(NO_LOSS.format(self._model.name))
-        return list(zip(_gradients(self._optimizer, loss, self._weights), _plain(self._weights)))
+        gradients = _gradients(self._optimizer, loss, self._weights)
+        unused = [weight.name for weight, gradient in zip(self._weights, gradients) if gradient is None]
+        if unused and not any(hasattr(self._optimizer, name) for name in _OWN_GRADIENTS):
+            raise ValueError(
+                f"The loss does not depend on {', '.join(unused)}, which Graphcore's Keras refuses. Freeze or remove "
+                "that."
+            )
+        return list(zip(gradients, _plain(self._weights)))
 
     @_compat.unannotated
     def apply_gradients(
@@ -77,7 +86,7 @@ def loss_and_logs(model: Any, x: Any, y: Any, predicted: Any, weight: Any, train
 def train_step(model: Any, batch: Any, count: int) -> Any:
     """Take one micro-batch of a model that has no stages, and update at every `count`th. Return the logs."""
     optimizer = Shim(model) if count == 1 else _accumulating(model, count)
-    is_stock = not any(hasattr(model.optimizer, name) for name in ("get_gradients", "get_grads"))
+    is_stock = not any(hasattr(model.optimizer, name) for name in _OWN_GRADIENTS)
     with GradientCaptureContext() as context:
         if count == 1 and is_stock and not optimizer.supports_captured_grads:
             return model.train_step(batch)
