@@ -17,14 +17,14 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 def install(examples: int) -> None:
-    """Give each data set so many examples, and refuse Python's sockets any other host."""
+    """Give MNIST and IMDB so many examples and CIFAR-10 an eighth, and refuse Python's sockets any other host."""
     import keras
     import tensorflow as tf
 
     sys.addaudithook(_refuse_other_hosts)
     loaders = {
         "mnist": functools.partial(_images, examples, (28, 28), ()),
-        "cifar10": functools.partial(_images, examples, (32, 32, 3), (1,)),
+        "cifar10": functools.partial(_images, examples // 8, (32, 32, 3), (1,)),
         "imdb": functools.partial(_reviews, examples),
     }
     for name, loader in loaders.items():

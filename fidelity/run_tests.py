@@ -72,7 +72,8 @@ def _serve_helpers(ipu: Path) -> None:
     vars(helpers).update(ReportJSON=lambda *_, **__: mock.MagicMock(unsafe=True))
     helpers.ReportHelper.return_value = mock.MagicMock(unsafe=True)
     _serve(f"{_ALIAS}.test_utils", helpers)
-    for name in ("pva", f"{_ALIAS}.ops.functional_ops_grad", "tensorflow.compiler.plugin.poplar.ops.gen_ipu_ops"):
+    kernels = [f"tensorflow.compiler.plugin.poplar.ops.gen_{name}_ops" for name in ("ipu", "pop_datastream")]
+    for name in ("pva", f"{_ALIAS}.ops.functional_ops_grad", *kernels):
         _serve(name, mock.MagicMock())
     for name in re.findall(r"def (assert_\w+)", (ipu / "test_utils/test_case_extensions.py").read_text()):
         setattr(tf.test.TestCase, name, mock.Mock())

@@ -33,7 +33,7 @@ def choice() -> Choice:
     if forced and forced not in _NAMES:
         raise ConfigError(f"{_VARIABLE} is {forced!r}: choose one of {', '.join(_NAMES)}.{suggest(forced, _NAMES)}")
     if forced == "cpu":
-        return Choice(importlib.import_module("ipu_optim.cpu"), False, f"{_VARIABLE} is cpu")
+        return Choice(_fallback(), False, f"{_VARIABLE} is cpu")
     try:
         importlib.import_module("tensorflow")
     except ImportError as error:
@@ -46,7 +46,7 @@ def choice() -> Choice:
                 f"{_VARIABLE}={forced} needs Graphcore's TensorFlow, and this one has no {SDK}. "
                 f"Install the Poplar SDK's wheel, or unset {_VARIABLE} to use the CPU fallback."
             )
-        return Choice(importlib.import_module("ipu_optim.cpu"), False, f"this TensorFlow has no {SDK}")
+        return Choice(_fallback(), False, f"this TensorFlow has no {SDK}")
     try:
         sdk = importlib.import_module(SDK)
     except ImportError as error:
@@ -58,6 +58,12 @@ def choice() -> Choice:
         fix = "Add --use_ipu_model to" if forced == "ipu_model" else "Remove --use_ipu_model from"
         raise BackendError(f"{_VARIABLE}={forced}, but the SDK is set up otherwise. {fix} TF_POPLAR_FLAGS.")
     return Choice(sdk, True, f"{_VARIABLE} is {forced}" if forced else f"this TensorFlow has {SDK}")
+
+
+def _fallback() -> ModuleType:
+    from ipu_optim.cpu import hooks
+
+    return hooks.api()
 
 
 def _sdk_name(sdk: ModuleType) -> str:

@@ -201,7 +201,7 @@ def test_rate_scales_with_the_device_replicas(scaling, expected, mode):
 
 def test_a_stated_replica_count_is_checked(mode):
     assert train(sgd(1, replicas=2), [[1, 3]], mode, replicas=2).w == -2
-    with pytest.raises(tf.errors.InvalidArgumentError, match="replicas is 2"):
+    with pytest.raises(tf.errors.InternalError, match="replicas is 2"):
         train(sgd(1, replicas=2), [[1]], mode)
 
 

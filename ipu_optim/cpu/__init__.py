@@ -1,7 +1,6 @@
 """The CPU fallback: the parts of `tensorflow.python.ipu` that pipelined programs use, on stock TensorFlow."""
 
 from ipu_optim.cpu import (
-    _alias,
     config,
     dataset_benchmark,
     distributed,
@@ -20,6 +19,7 @@ from ipu_optim.cpu import (
     optimizers,
     scopes,
     serving,
+    sharding,
     utils,
 )
 from ipu_optim.cpu.ops import (
@@ -52,6 +52,5 @@ from ipu_optim.cpu.optimizers import (
     gradient_accumulation_optimizer,
     ipu_optimizer,
     map_gradient_optimizer,
+    sharded_optimizer,
 )
-
-_alias.explain_missing_names()

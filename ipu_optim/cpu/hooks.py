@@ -8,6 +8,7 @@ from __future__ import annotations
 import tensorflow as tf
 
 from ipu_optim.cpu import _alias
+from ipu_optim.cpu._alias import served as api
 from ipu_optim.cpu._engine import markers, program, system
 from ipu_optim.cpu._engine.accumulation import current as current_accumulation
 from ipu_optim.cpu._engine.accumulation import dtype_for as accumulator_dtype
@@ -26,6 +27,7 @@ from ipu_optim.cpu._engine.watching import Traced, watched_by
 
 __all__ = [  # noqa: RUF022
     # Setting it up.
+    "api",
     "install",
     "ARITHMETIC_VARIABLE",
     "ARITHMETIC_IS_NOT_FOR_THE_SDK",

@@ -29,8 +29,10 @@ def ipu_scope(device: str) -> Iterator[None]:
 @contextlib.contextmanager
 def ipu_shard(index: Any) -> Iterator[None]:
     """Place ops on one IPU of each replica. Here that only counts towards the IPUs that a replica needs."""
-    markers.declare(highest_ipu=max(0, *map(int, arguments.flattened(index))))
-    yield
+    ipus = [int(each) for each in arguments.flattened(index)]
+    markers.declare(highest_ipu=max(0, *ipus))
+    with notes.scope(notes.SHARD, ipus):
+        yield
 
 
 @contextlib.contextmanager

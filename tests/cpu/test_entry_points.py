@@ -106,7 +106,7 @@ def test_the_pytest_flag_is_opt_in_and_reaches_conftest(tmp_path):
 
 
 @pytest.mark.processes
-@pytest.mark.parametrize(("forced", "expected"), [("", "the SDK"), ("cpu", "ipu_optim.cpu")])
+@pytest.mark.parametrize(("forced", "expected"), [("", "the SDK"), ("cpu", "ipu_optim.cpu.ipu")])
 def test_install_shadows_an_sdk_only_when_told(forced, expected):
     script = """
         import sys, types, tensorflow, ipu_optim
@@ -128,3 +128,35 @@ def test_info():
     lines = dict(line.split(None, 1) for line in CliRunner().invoke(main, ["info"]).stdout.splitlines())
     assert (lines["ipu-optim"], lines["tensorflow"]) == (ipu_optim.__version__, tf.__version__)
     assert lines["backend"].startswith("cpu, because ")
+
+
+@pytest.mark.parametrize(
+    ("statement", "error", "advice"),
+    [
+        ("ipu.keras", AttributeError, "keras.ipu"),
+        ("from ipu_optim.cpu.ipu import keras", ImportError, "keras.ipu"),
+        ("ipu.utils.create_ipu_config()", AttributeError, "IPUConfig"),
+        ("from ipu_optim.cpu.utils import auto_select_ipus", ImportError, "IPUConfig"),
+    ],
+)
+def test_what_the_sdk_has_removed_is_not_there(statement, error, advice):
+    ipu_optim.ipu.ipu_strategy.IPUStrategy()  # It imports the fallback's own Keras package.
+    with pytest.raises(error, match=f"was removed.*{advice}"):
+        exec(statement, {"ipu": ipu_optim.ipu})
+
+
+@pytest.mark.processes
+def test_tensorflow_lists_ipus(tmp_path):
+    script = """
+        import tensorflow as tf
+
+        print(*(each.name for each in tf.config.list_logical_devices("IPU") + tf.config.list_physical_devices("IPU")))
+        print(len(tf.config.experimental.list_physical_devices(device_type="CPU")))
+        try:
+            import tensorflow.python.ipu.keras
+        except ImportError as error:
+            print(error)
+    """
+    ipus, cpus, error = python("-m", "ipu_optim", "run", write(tmp_path / "a.py", script)).stdout.splitlines()
+    assert (ipus, cpus) == ("/device:IPU:0 /device:IPU:1 /physical_device:IPU:0", "1")
+    assert "ipu.keras was removed" in error

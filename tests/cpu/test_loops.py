@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from ipu_optim import IpuWarning, ipu
-from tests.cpu.programs import Outfeed, plain, refused, v1
+from ipu_optim import ipu
+from tests.cpu.programs import Outfeed, plain, refused, run_pipeline, v1
 from tests.harness import Runner, configure, train
 
 optimizers = ipu.optimizers
@@ -157,7 +157,72 @@ def test_an_infeed_is_started_and_restarted_by_its_initializer():
     infeed = ipu.ipu_infeed_queue.IPUInfeedQueue(tf.data.Dataset.from_tensor_slices([1, 2, 3]))
     strategy = ipu.ipu_strategy.IPUStrategy()
     program = tf.function(lambda: ipu.loops.repeat(2, lambda total, x: total + x, [0], infeed))
-    with pytest.warns(IpuWarning, match="infeed_queue.initializer"):
+    with refused(tf.errors.FailedPreconditionError, "infeed_queue.initializer"):
+        strategy.run(program)
+    for _ in range(2):
+        infeed.initializer  # noqa: B018
         assert strategy.run(program) == 3
-    infeed.initializer  # noqa: B018
-    assert strategy.run(program) == 3
+        infeed.deleter  # noqa: B018
+    with refused(tf.errors.NotFoundError, "not started"):
+        infeed.deleter  # noqa: B018
+
+
+def test_an_infeed_in_a_graph_is_deleted_once():
+    with Runner("graph") as runner:
+        infeed = ipu.ipu_infeed_queue.IPUInfeedQueue(tf.data.Dataset.from_tensors(1.0))
+        runner.session.run(infeed.initializer)
+        runner.session.run(infeed.deleter)
+        with refused(tf.errors.NotFoundError, "not started"):
+            runner.session.run(infeed.deleter)
+
+
+def test_an_infeed_serves_one_number_of_replicas(mode):
+    with Runner(mode) as runner:
+        infeed = runner.infeed(np.arange(8, dtype=np.float32))
+
+        def on_shard(shard):
+            def add(total, x):
+                with ipu.scopes.ipu_shard(shard):
+                    return total + x
+
+            return runner.compile(lambda: ipu.loops.repeat(2, add, [0.0], infeed), 2)
+
+        two_replicas, one_replica = on_shard(0), on_shard(1)
+        assert one_replica() == 1
+        with refused(tf.errors.FailedPreconditionError, "another number of replicas"):
+            two_replicas()
+        assert one_replica() == 5
+
+
+@pytest.mark.representatives(1)
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_failed_assertion_is_an_internal_error(mode, replicas):
+    with Runner(mode) as runner:
+        infeed = runner.infeed(np.float32([1] * replicas + [2] * (replicas - 1) + [-7]))
+
+        def checked(total, x):
+            with tf.control_dependencies([tf.debugging.assert_positive(x, message="a price")]):
+                return total + x
+
+        run = runner.compile(lambda: ipu.loops.repeat(1, checked, [0.0], infeed), replicas)
+        assert run() == 1
+        with pytest.raises(tf.errors.InternalError, match=r"(?s)a price.*-7"):
+            run()
+
+
+def test_the_iteration_counter_is_that_of_the_innermost_loop(mode):
+    counter = ipu.internal_ops.get_current_iteration_counter
+
+    def outer(digits):
+        return ipu.loops.repeat(2, lambda digits: 10 * digits + counter(), [10 * digits + 5 + counter()])
+
+    with Runner(mode) as runner:
+        run = runner.compile(lambda: counter() + ipu.loops.repeat(2, outer, [0]), 1)
+        assert [run(), run()] == [501601, 501601]
+
+
+def test_the_iteration_counter_starts_again_in_each_window_of_a_pipeline(mode):
+    counter = ipu.internal_ops.get_current_iteration_counter
+    stages = [lambda x: counter(), lambda first: (first, tf.cond(first > 0, counter, lambda: 9))]
+    first, second = run_pipeline(mode, lambda _: stages, count=3, repeat_count=2)
+    assert (first.tolist(), second.tolist()) == ([0, 1, 2] * 2, [9, 1, 2] * 2)

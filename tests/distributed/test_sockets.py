@@ -161,7 +161,7 @@ def test_float16_gradients_on_several_replicas(beside_a_twin, arithmetic, monkey
 
 
 def test_workers_with_different_numbers_of_replicas_are_refused(beside_a_twin):
-    refused = pytest.raises(tf.errors.InvalidArgumentError, match="different numbers of replicas")
+    refused = pytest.raises(tf.errors.InternalError, match="different numbers of replicas")
     with beside_a_twin(lambda message: np.append(message[:-1], 2)), refused:
         train(sgd(1), [[1]], "function")
 

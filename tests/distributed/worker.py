@@ -118,7 +118,7 @@ def together():
             result["loop"] = train_loop(workers)
             try:
                 train_pipeline(workers, "function", broadcast=False)
-            except tf.errors.InvalidArgumentError as error:
+            except tf.errors.InternalError as error:
                 result["apart"] = error.message
         return workers.index, result
 

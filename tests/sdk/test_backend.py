@@ -32,7 +32,7 @@ def test_the_sdk_is_used_where_there_is_one(sdk, monkeypatch, forced, flags, rig
 
 def test_the_fallback_can_be_forced_beside_an_sdk(sdk, monkeypatch):
     monkeypatch.setenv("IPU_OPTIM_BACKEND", "cpu")
-    assert ipu_optim.backend() == "cpu" and ipu_optim.ipu.__name__ == "ipu_optim.cpu"
+    assert ipu_optim.backend() == "cpu" and ipu_optim.ipu.__name__ == "ipu_optim.cpu.ipu"
 
 
 @pytest.mark.parametrize(("forced", "flags", "fix"), [("ipu", MODEL, "Remove"), ("ipu_model", "", "Add")])

@@ -16,6 +16,16 @@ def graph_around(graph: tf.Graph) -> tf.Graph:
     return graph.outer_graph
 
 
+def loop_counter(body: tf.Graph) -> tf.Tensor:
+    """Return the count of iterations that TensorFlow gives the body of each loop as its first argument."""
+    return next(op for op in body.get_operations() if op.type == "Placeholder").outputs[0]
+
+
+def set_constant(constant: tf.Tensor, value: Any) -> None:
+    """Change a constant in a graph that is still being traced."""
+    constant.op._set_attr("value", tf.compat.v1.AttrValue(tensor=tf.make_tensor_proto(value, constant.dtype)))
+
+
 def explicit_graph() -> ContextManager[Any]:
     """Let the functions that are traced inside create their variables in the default graph, if that is in use.
 

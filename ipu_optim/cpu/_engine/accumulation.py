@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import inspect
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 import tensorflow as tf
 
+from ipu_optim.cpu import _compat
 from ipu_optim.cpu._engine import arithmetic, markers
 from ipu_optim.cpu.gradient_accumulation import GradientAccumulationReductionMethod as Method
+
+_DEFERRED = "_ipu_optim_deferred"
 
 _current: contextvars.ContextVar[tuple[Any, Method] | None] = contextvars.ContextVar("update", default=None)
 
@@ -25,9 +28,28 @@ def weight_update(count: Any, method: Method) -> Iterator[None]:
     token = _current.set((count, method))
     try:
         with arithmetic.place("the weight update"):
+            for work, flags in _deferred().items():
+                work()
+                for flag in flags:
+                    _compat.set_constant(flag, True)
             yield
     finally:
         _current.reset(token)
+
+
+def defer(work: Callable[[], None]) -> tf.Tensor:
+    """Have `work` traced into the program's weight update. The result tells at run time whether there was one."""
+    flag = tf.constant(False)
+    _deferred().setdefault(work, []).append(flag)
+    return tf.raw_ops.Snapshot(input=flag)  # So that nothing takes its value for settled.
+
+
+def _deferred() -> dict[Callable[[], None], list[tf.Tensor]]:
+    """Return what was deferred in the outermost function that is being traced."""
+    functions = [graph for graph in _compat.enclosing_graphs() if graph.building_function]
+    if functions and not hasattr(functions[-1], _DEFERRED):
+        setattr(functions[-1], _DEFERRED, {})
+    return getattr(functions[-1], _DEFERRED) if functions else {}
 
 
 def dtype_for(value: Any, choice: Any) -> tf.DType:

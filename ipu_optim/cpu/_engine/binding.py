@@ -14,6 +14,7 @@ from ipu_optim.cpu._engine import (
     host,
     markers,
     passes,
+    preconditions,
     replica_state,
     system,
     tally,
@@ -106,6 +107,8 @@ def bind(source: Source, terms: Terms) -> str:
         if bound.error:
             with tf.control_dependencies([gate]):
                 gate = host.fail(bound.error, bound.message)
+        else:
+            gate = preconditions.after(gate, source.facts.declared, replicas)
         with tf.control_dependencies([gate]):
             if not behaviour:
                 return call(arguments)

@@ -16,6 +16,7 @@ from ipu_optim.cpu._engine import markers
 from ipu_optim.cpu._engine.stages import ALL_DEVICES, Stage
 from ipu_optim.errors import IpuWarning
 
+_ON_HOST = "_ipu_optim_on_host"
 _MAY_BE_ASSIGNED = "_ipu_optim_may_be_assigned"
 
 
@@ -23,6 +24,12 @@ def allow_assignments(variables: Iterable[tf.Variable]) -> None:
     """Do not warn of assignments that the user cannot avoid, such as those to Keras's metrics."""
     for variable in variables:
         vars(variable)[_MAY_BE_ASSIGNED] = True
+
+
+def put_on_host(variables: Iterable[tf.Variable]) -> None:
+    """Let any stage read and write these, as it may a host embedding."""
+    for variable in variables:
+        vars(variable).update({_MAY_BE_ASSIGNED: True, _ON_HOST: True})
 
 
 def is_bookkeeping(variable: tf.Variable) -> bool:
@@ -45,7 +52,7 @@ class Dataflow:
 
     def check_variables(self) -> None:
         for handle, users in self._users.items():
-            if len(set(users.values()) - {ALL_DEVICES}) > 1:
+            if len(set(users.values()) - {ALL_DEVICES}) > 1 and _ON_HOST not in vars(self._variables[handle]):
                 places = " and ".join(f"stage {number} on IPU {ipu}" for number, ipu in users.items())
                 message = (
                     f"{self._variables[handle].name} is used by {places}, but a variable lives on one IPU. "

@@ -38,6 +38,10 @@ def fail(error: str, message: str) -> tf.Tensor:
         missing = tf.raw_ops.VarHandleOp(dtype=tf.bool, shape=[], shared_name=_framed(message))
         value = tf.raw_ops.ReadVariableOp(resource=missing, dtype=tf.bool)
         return run(lambda _: None, value)  # A read whose value nothing needs would be optimized away.
+    if error == "NotFoundError":
+        missing = tf.raw_ops.VarHandleOp(dtype=tf.bool, shape=[], shared_name=_framed(message))
+        with tf.control_dependencies([tf.raw_ops.DestroyResourceOp(resource=missing, ignore_lookup_error=False)]):
+            return tf.identity(True)
     if error == "InternalError":
         return fail_internally(lambda: message)
 

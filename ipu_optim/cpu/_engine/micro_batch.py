@@ -8,7 +8,7 @@ from typing import Any, Callable, Sequence
 import tensorflow as tf
 
 from ipu_optim.cpu import _compat
-from ipu_optim.cpu._engine import accumulation, arguments, arithmetic, functions, stages, watching
+from ipu_optim.cpu._engine import accumulation, arguments, arithmetic, functions, stages, system, watching
 from ipu_optim.cpu._engine.dataflow import Dataflow
 from ipu_optim.cpu._engine.optimizer_output import capturing
 from ipu_optim.cpu._engine.totals import Totals
@@ -42,7 +42,10 @@ class Plan:
 
 
 class MicroBatch:
-    """The function returns gradients, factors of the others, the outfeed's outputs, and what the update captured."""
+    """The function takes the pipeline's inputs, and then its own place in the window.
+
+    It returns gradients, factors of the others, the outfeed's outputs, and what the update captured.
+    """
 
     def __init__(self, plan: Plan, inputs: Sequence[tf.Tensor]) -> None:
         self._plan = plan
@@ -96,6 +99,9 @@ class MicroBatch:
 
     def _trace(self, *inputs: tf.Tensor) -> list[tf.Tensor]:
         plan, self._inner = self._plan, tf.compat.v1.get_default_graph()
+        inputs, index = inputs[:-1], inputs[-1]
+        setattr(self._inner, system.MICRO_BATCH_INDEX, index)
+        setattr(self._inner, system.SCHEDULE, plan.schedule)
         values, keywords = arguments.spread(plan.infeed._dequeue()) if plan.infeed else ([], {})
         outputs, traced = stages.trace(plan.stages, plan.devices, [*inputs, *values], keywords)
         if plan.optimizer_function is None:

@@ -19,14 +19,14 @@ _IN_FLIGHT = 4
 
 def _alone(micro_batch: MicroBatch, inputs: Sequence[tf.Tensor]) -> Any:
     """Run one micro-batch, with no update. The program around it may read the outfeed."""
-    results = micro_batch(inputs)
+    results = micro_batch([*inputs, tf.constant(0)])
     if micro_batch.outfeed_specs:
         micro_batch.enqueue(results[2])
     return results
 
 
 def run(plan: Plan, inputs: Sequence[tf.Tensor], repeat_count: Any) -> tf.Operation:
-    micro_batch, watcher = MicroBatch(plan, inputs), watching.current()
+    micro_batch, watcher = MicroBatch(plan, [*inputs, tf.TensorSpec([], tf.int32)]), watching.current()
     if watcher:
         return watcher.run(lambda: _alone(micro_batch, inputs))
     specs = [micro_batch.gradient_specs, micro_batch.carried_specs]
@@ -38,7 +38,7 @@ def run(plan: Plan, inputs: Sequence[tf.Tensor], repeat_count: Any) -> tf.Operat
     factors = collectors.Lists(micro_batch.factor_specs, plan.count)
 
     def accumulate(index: tf.Tensor, state: list[Any], kept: list[Any], collected: list[Any]) -> list[Any]:
-        gradients, factored, outfed, carried = micro_batch(inputs)
+        gradients, factored, outfed, carried = micro_batch([*inputs, index])
         totals = [accumulation.add(t, g, plan.method, index, plan.count) for t, g in zip(state[0], gradients)]
         for total, spec in zip(totals, specs[0]):
             total.set_shape(spec.shape)

@@ -8,7 +8,7 @@ from typing import Any, Callable, Mapping, NamedTuple, NoReturn, Sequence
 import tensorflow as tf
 
 from ipu_optim.cpu import _compat
-from ipu_optim.cpu._engine import arguments, notes
+from ipu_optim.cpu._engine import arguments, notes, system
 
 ALL_DEVICES = -1
 
@@ -109,6 +109,7 @@ def _check_inputs(ops: Sequence[tf.Operation], received: Sequence[tf.Tensor]) ->
     """Refuse a stage that takes a tensor from an earlier one behind the pipeline's back."""
     inside, allowed = set(ops), set(map(id, received))
     captured = set(map(id, _compat.placeholders(tf.compat.v1.get_default_graph())))  # These are checked apart.
+    allowed.add(id(getattr(tf.compat.v1.get_default_graph(), system.MICRO_BATCH_INDEX)))
     for op in ops:
         for tensor in op.inputs:
             foreign = tensor.op not in inside and id(tensor) not in allowed and id(tensor) not in captured

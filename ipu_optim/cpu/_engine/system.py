@@ -37,6 +37,9 @@ RANDOM_OPS = ("ipu_optim", "random")
 LOOP_COUNT = "_ipu_optim_loop_count"
 """The attribute in which the graph of a loop's body says how often it runs, if that is known."""
 
+MICRO_BATCH_INDEX, SCHEDULE = "_ipu_optim_micro_batch_index", "_ipu_optim_schedule"
+"""The attributes in which the graph of a pipeline's micro-batch has its place in the window, and the schedule."""
+
 STRATEGY_ORDINAL = "_device_ordinal"
 """The attribute in which an `IPUStrategy`, Graphcore's or ours, says which device is its own."""
 

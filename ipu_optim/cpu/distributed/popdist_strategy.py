@@ -48,5 +48,6 @@ def _reduce(reduce_op: tf.distribute.ReduceOp, value: Any) -> Any:
         f"PopDist counts {expected} replica(s), by which losses are divided, but the program has another number. Set "
         "auto_select_ipus first, and then call popdist.tensorflow.set_ipu_config(config, ipus_per_replica=...)."
     )
-    with tf.control_dependencies([tf.raw_ops.Assert(condition=tf.equal(actual, expected), data=[message])]):
+    check = tf.raw_ops.Assert(condition=tf.equal(actual, expected), data=[message], name=markers.OWN_CHECK)
+    with tf.control_dependencies([check]):
         return (cross_replica_mean if reduce_op == tf.distribute.ReduceOp.MEAN else cross_replica_sum)(value)

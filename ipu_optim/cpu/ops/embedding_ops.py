@@ -6,6 +6,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from ipu_optim.cpu.ops._host_embedding import (  # noqa: F401
+    HostEmbedding,
+    HostEmbeddingOptimizerSpec,
+    HostEmbeddingSGDGAOptimizerSpec,
+    create_host_embedding,
+)
+
 
 def embedding_lookup(
     params: Any,

@@ -8,3 +8,4 @@ from ipu_optim.cpu.optimizers.gradient_accumulation_optimizer import (
 )
 from ipu_optim.cpu.optimizers.ipu_optimizer import IpuOptimizer
 from ipu_optim.cpu.optimizers.map_gradient_optimizer import MapGradientOptimizer
+from ipu_optim.cpu.optimizers.sharded_optimizer import ShardedOptimizer

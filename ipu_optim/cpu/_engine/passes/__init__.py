@@ -12,6 +12,7 @@ import tensorflow as tf
 from ipu_optim.cpu._engine.passes import (
     clamp_indices,
     expand_updates,
+    fail_assertions,
     hoist_weight_reads,
     insert_traps,
     merge_casts,
@@ -54,7 +55,7 @@ def with_ipu_arithmetic(library: Library, behaviour: Behaviour, replicas: int, t
 
 def with_clamped_indices(library: Library) -> Library:
     """This follows the arithmetic, which would otherwise round the values that only pass through its branches."""
-    return clamp_indices.run(library)
+    return fail_assertions.run(clamp_indices.run(library))
 
 
 def with_shared_variables(library: Library, variation: Variation, replicas: int) -> Library | None:

@@ -68,7 +68,8 @@ class Program:
         self._infeed._restart(_compat.without_tuning_thread(dataset))
 
     def release(self) -> None:
-        self._infeed.deleter, self._outfeed.deleter  # noqa: B018
+        self._infeed._restart(self._infeed._dataset)
+        self._outfeed.deleter  # noqa: B018
 
     def trace(self) -> None:
         if self._concrete is None:
