@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -26,6 +27,8 @@ def main(argv: list[str] | None = None) -> None:
     options = parser.parse_args(argv)
     sources, record = options.sources.resolve(), options.results.resolve() / "results.jsonl"
     parts = [(PARTS[name], PARTS[name].files(sources)) for name in options.part or PARTS]
+    if not importlib.metadata.version("tensorflow").startswith("2.6."):
+        raise SystemExit("Graphcore's code needs TensorFlow 2.6. The Makefile says how to set up that environment.")
     record.parent.mkdir(parents=True, exist_ok=True)
     for part, files in parts:
         for file, arguments in files.items():

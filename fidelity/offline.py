@@ -30,7 +30,7 @@ def install(examples: int) -> None:
     for name, loader in loaders.items():
         inner = [importlib.import_module(f"{each}.datasets.{name}") for each in ("keras", "tensorflow.python.keras")]
         for module in (*inner, getattr(tf.keras.datasets, name)):
-            module.load_data = loader  # type: ignore[attr-defined]
+            module.load_data = loader  # type: ignore[union-attr]
     resnet = importlib.import_module("keras.applications.resnet")
     untrained = resnet.ResNet50
     resnet.ResNet50 = lambda **options: untrained(**{**options, "weights": None})  # type: ignore[attr-defined]

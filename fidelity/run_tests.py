@@ -30,8 +30,9 @@ def main(sources: str, record: str, file: str, *done: str) -> None:
     _serve_helpers(Path(sources, IPU))
     _compare_only_types()
     tf.compat.v1.flags.FLAGS([file])
-    for suite in unittest.defaultTestLoader.loadTestsFromModule(_load("graphcore_test", Path(sources, file))):
-        for case in suite:  # type: ignore[attr-defined]
+    suites: Any = unittest.defaultTestLoader.loadTestsFromModule(_load("graphcore_test", Path(sources, file)))
+    for suite in suites:
+        for case in suite:
             name = re.sub("0x[0-9a-f]{12}", "", case.id().partition(".")[2])  # An address differs from run to run.
             if name not in done and not name.endswith(".test_session"):  # That is a method of tf.test.TestCase.
                 Result(file, name, *_outcome(case)).add_to(Path(record))

@@ -36,4 +36,5 @@ def reason(error: Exception) -> str:
     if isinstance(error, UnicodeDecodeError):  # TensorFlow's own message had a path that is not UTF-8.
         text = error.object.decode(errors="backslashreplace")
     text = re.sub(r"\AGraph execution error:.*\n\n(?=\S)", "", text, flags=re.DOTALL)
+    text = re.sub(r"\A.*Refused, as on an IPU: (.*?)\n\n\(The text around.*", r"\1", text, flags=re.DOTALL)
     return re.sub(r"\{\{.*?\}\}+|(\n\t \[\[|\[Op:).*", "", text, flags=re.DOTALL).strip().rstrip(".")
