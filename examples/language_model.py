@@ -4,8 +4,7 @@ The text is Python's own reference manual, one line to a sequence. Lines differ 
 reports its number of tokens as its weight, and an update is the exact mean over tokens.
 
 float16 has master weights and a dynamic scale. pure-float16 has float16 weights and accumulators only, and relies on
-stochastic rounding; pure-float16-nearest shows what happens without that. On the CPU fallback, set
-IPU_OPTIM_ARITHMETIC=ipu for those two.
+stochastic rounding; pure-float16-nearest shows what happens without that.
 """
 
 from __future__ import annotations

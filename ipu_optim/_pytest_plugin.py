@@ -19,7 +19,7 @@ def pytest_addoption(parser: Any) -> None:
     parser.addoption(
         "--ipu-arithmetic",
         action="store_true",
-        help="as --ipu-fallback, and compute float16 as an IPU does, with IPU_OPTIM_ARITHMETIC=ipu",
+        help="as --ipu-fallback, and compute float16 as an IPU does, whatever IPU_OPTIM_ARITHMETIC says",
     )
 
 

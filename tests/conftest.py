@@ -55,10 +55,11 @@ def declared_processes(request):
 @pytest.fixture(autouse=True)
 def unconfigured_system():
     from ipu_optim import ipu
-    from ipu_optim.cpu._engine import program
+    from ipu_optim.cpu._engine import program, system
 
     # Configuring binds the programs of every living graph again, which takes time and defines new functions.
     program._graphs.clear()
+    system.state.generators, system.state.identical_replicas = {}, False
     ipu.config.reset_ipu_configuration()
 
 

@@ -81,6 +81,7 @@ KERAS_2 = {
     "_decayed_lr _initial_decay _aggregate_gradients _transform_gradients _transform_unaggregated_gradients "
     "_resource_apply_dense": lambda: getattr(keras.optimizers, "legacy", keras.optimizers).SGD(),
     "_variable": autocast,
+    "_param_dtype": keras.layers.BatchNormalization,
     "_hyper _transform_loss _create_all_weights _prepare": lambda: getattr(
         keras.optimizers, "legacy", keras.optimizers
     ).SGD(),

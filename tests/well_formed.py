@@ -52,9 +52,12 @@ def check(library: Library, after="", known=()):
 
 
 @functools.lru_cache(maxsize=None)
-def _op(name):
+def _registered(name):
+    return _described(op_def_registry.get(name))
+
+
+def _described(op):
     """Return an op's operands, its results, its attributes' defaults, and the attributes that have none."""
-    op = op_def_registry.get(name)
     if op is None:
         return None
     inputs, outputs = (
@@ -81,10 +84,11 @@ def _problems(name, function, functions):
         yield "two nodes or arguments have one name"
     operands, untyped = {}, set()
     for key, node in nodes.items():
-        if _op(node.op) is None:  # A function that is called by its name.
+        op = _described(functions[node.op].signature) if node.op in functions else _registered(node.op)
+        if op is None:  # A function from elsewhere that is called by its name.
             untyped.add(key)
             continue
-        (inputs, outputs, defaults, required), attributes = _op(node.op), node.attr
+        (inputs, outputs, defaults, required), attributes = op, node.attr
         present = {each for each in attributes if each[0] != "_"}
         if not required <= present <= defaults.keys():
             yield f"{key} ({node.op}) has the attributes {sorted(present)}"

@@ -21,8 +21,9 @@ _TOLERANCE = 0.02
 
 class Case(NamedTuple):
     dtype: str = "float16"
-    arithmetic: str = "cpu"
+    arithmetic: str = "ipu"
     gradient_dtype: str = "float32"
+    stochastic: bool = False
     counted: bool = False
 
 
@@ -30,9 +31,9 @@ _CASES = {
     "float32": Case(dtype="float32"),
     "float16": Case(),
     "float16, and float16 accumulators": Case(gradient_dtype="float16"),
-    "IPU arithmetic": Case(arithmetic="ipu"),
-    "IPU arithmetic, and float16 accumulators": Case(arithmetic="ipu", gradient_dtype="float16"),
-    "IPU arithmetic, counting for the table": Case(arithmetic="ipu", counted=True),
+    "float16, rounded stochastically": Case(stochastic=True),
+    "float16, counting lost values": Case(counted=True),
+    "float16 with a CPU's arithmetic": Case(arithmetic="cpu"),
 }
 
 
@@ -71,10 +72,6 @@ def run(effort: Effort) -> Iterator[Table]:
     if ipu_optim.backend() != "cpu":
         yield Table("float16 on the fallback", ["Left out, since the SDK is in use. Set IPU_OPTIM_BACKEND=cpu."], [])
         return
-    config = ipu_optim.ipu.config.IPUConfig()
-    config.auto_select_ipus = 2
-    config.floating_point_behaviour.esr = ipu_optim.ipu.config.StochasticRoundingBehaviour.ON
-    config.configure_ipu_system()
     yield _race("a convolutional network", _convolutional(effort.smoke), effort)
     if not effort.smoke:
         yield _race("an MLP 512-512-512-10", _dense(workloads.training((512, 512, 512, 10), 128, 8, 2)), effort)
@@ -95,7 +92,7 @@ def _race(name: str, model: Model, effort: Effort) -> Table:
             runs[title]()
             seconds[title].append((time.process_time() - start) / work.updates)
     rows = [{"name": title, **summary(np.array(each), np.array(seconds["float32"]))} for title, each in seconds.items()]
-    note = "These are CPU times, of all threads together. The IPU's arithmetic rounds stochastically."
+    note = "These are CPU times, of all threads together."
     return Table(f"float16 in {name}: {work.count} micro-batches of {work.micro_batch}", [note], rows)
 
 
@@ -111,6 +108,9 @@ def _program(model: Model, case: Case) -> Callable[[], float]:
         gradient_dtype=case.gradient_dtype,
         master_weights=False,
     )
+    config = ipu.config.IPUConfig()
+    config.auto_select_ipus = 2
+    config.floating_point_behaviour.esr = ipu.config.StochasticRoundingBehaviour["ON" if case.stochastic else "OFF"]
     strategy = ipu.ipu_strategy.IPUStrategy()
     with strategy.scope():
         weights = [tf.Variable(weight.astype(case.dtype)) for weight in work.weights]
@@ -128,6 +128,7 @@ def _program(model: Model, case: Case) -> Callable[[], float]:
         ipu.pipelining_ops.pipeline(stages, repeat_count=work.updates, **queues, **function.pipeline_kwargs)
 
     def run_once() -> float:
+        config.configure_ipu_system()
         counting: Any = hooks.counting_lost_values() if case.counted else contextlib.nullcontext()
         with mock.patch.dict(os.environ, IPU_OPTIM_ARITHMETIC=case.arithmetic), counting:
             strategy.run(train)

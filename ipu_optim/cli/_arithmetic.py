@@ -1,4 +1,4 @@
-"""The table that ends `ipu-optim run --arithmetic ipu`."""
+"""The table that ends `ipu-optim run --lost-values`."""
 
 from __future__ import annotations
 

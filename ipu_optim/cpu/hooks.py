@@ -9,11 +9,12 @@ import tensorflow as tf
 
 from ipu_optim.cpu import _alias
 from ipu_optim.cpu._alias import served as api
-from ipu_optim.cpu._engine import markers, program, system
+from ipu_optim.cpu._engine import arithmetic, markers, program, system, watching
 from ipu_optim.cpu._engine.accumulation import current as current_accumulation
 from ipu_optim.cpu._engine.accumulation import dtype_for as accumulator_dtype
 from ipu_optim.cpu._engine.arithmetic import NOT_FOR_THE_SDK as ARITHMETIC_IS_NOT_FOR_THE_SDK
 from ipu_optim.cpu._engine.arithmetic import VARIABLE as ARITHMETIC_VARIABLE
+from ipu_optim.cpu._engine.arithmetic import is_chosen as arithmetic_is_chosen
 from ipu_optim.cpu._engine.arithmetic import is_the_ipus as uses_ipu_arithmetic
 from ipu_optim.cpu._engine.dataflow import is_bookkeeping
 from ipu_optim.cpu._engine.functions import BRANCHES, CALLS, LOOPS
@@ -31,6 +32,7 @@ __all__ = [  # noqa: RUF022
     "install",
     "ARITHMETIC_VARIABLE",
     "ARITHMETIC_IS_NOT_FOR_THE_SDK",
+    "arithmetic_is_chosen",
     "uses_ipu_arithmetic",
     "counting_lost_values",
     # For code that is being traced into a program.
@@ -79,8 +81,9 @@ def is_tracing() -> bool:
 
 
 def rounds_updates() -> bool:
-    """Whether the configured system rounds a float16 weight update stochastically."""
-    return bool(system.state.configuration and system.state.behaviour.rounds_updates)
+    """Whether a float16 weight update will be rounded stochastically, as it never is under a CPU's arithmetic."""
+    imitated = arithmetic.is_the_ipus() or watching.current() is not None  # A plan describes the device.
+    return bool(imitated and system.state.configuration and system.state.behaviour.rounds_updates)
 
 
 def require_visible_overflow(message: str) -> None:

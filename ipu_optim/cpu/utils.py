@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import warnings
-
 import numpy as np
 import tensorflow as tf
 
@@ -18,7 +15,6 @@ from ipu_optim.cpu.config import (  # noqa: F401  (programs find these here too)
     SelectionOrder,
     configure_ipu_system,
 )
-from ipu_optim.errors import IpuWarning
 
 
 def running_on_ipu_model() -> bool:
@@ -42,10 +38,6 @@ def move_variable_initialization_to_cpu(graph: tf.Graph | None = None) -> None:
 def reset_ipu_seed(
     seed: int, device: str = "/device:IPU:0", cpu_device: str = "cpu", experimental_identical_replicas: bool = False
 ) -> None:
-    """Seed stochastic rounding, and the `rand_ops` that are traced from now on."""
-    system.state.rounding[system.ordinal_of(device) or 0] = np.random.default_rng(seed % 2**64)
-    if tf.compat.v1.get_collection(system.RANDOM_OPS):
-        message = "On the CPU fallback, reset_ipu_seed does not reach ops that exist already. Call it earlier."
-        warnings.warn(message, IpuWarning, stacklevel=2)
-    system.state.seeds = itertools.count(seed % 2**20 * 2**10 + 1)
+    """Seed the device's random ops and its stochastic rounding, from the next run on."""
+    system.state.generators[system.ordinal_of(device) or 0] = np.random.default_rng(seed % 2**64)
     system.state.identical_replicas = experimental_identical_replicas

@@ -60,7 +60,7 @@ def _compare(check: Check, data: Data, weights: list[np.ndarray], applied: int) 
 
 
 def _device_arithmetic() -> ContextManager[Any]:
-    """The fallback rounds stochastically only when it is asked to imitate the device."""
+    """The fallback rounds stochastically only with the device's arithmetic, which the user may have turned off."""
     return mock.patch.dict(os.environ, IPU_OPTIM_ARITHMETIC="ipu")
 
 

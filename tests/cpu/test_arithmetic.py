@@ -7,9 +7,8 @@ import pytest
 import tensorflow as tf
 
 from ipu_optim import ConfigError, IpuWarning, ipu
-from ipu_optim.cpu import _compat
 from ipu_optim.cpu._engine import tally
-from tests.cpu.float16 import Device, compute, half, hard_cases, to_half
+from tests.cpu.float16 import Device, compute, half, to_half
 from tests.cpu.programs import Outfeed, pipelining, plain, refused, v1
 from tests.harness import SEQUENTIAL
 from tests.shared import python
@@ -63,11 +62,8 @@ def test_a_float16_accumulator_saturates_only_if_it_sums(method, expected):
     assert accumulated([60000] * 8, method, None) == expected
 
 
-@pytest.mark.parametrize("xla", [True, False])
-def test_rounding_to_nearest_is_numpys(xla, monkeypatch):
-    monkeypatch.setattr(_compat, "has_xla", lambda: xla)
-    values = hard_cases()
-    np.testing.assert_array_equal(compute(to_half, values).view(np.uint16), values.astype(np.float16).view(np.uint16))
+def test_a_value_that_is_flushed_keeps_its_sign():
+    assert np.signbit(compute(to_half, np.float32([-1e-30, -0.0, 0.0, 1e-30]))).tolist() == [True, True, False, False]
 
 
 @pytest.mark.parametrize(("nanoo", "beyond"), [(False, 65504), (True, np.nan)])
@@ -204,17 +200,16 @@ PROGRAM = """
 
 
 @pytest.mark.processes
-def test_run_ends_with_a_table(tmp_path, monkeypatch):
-    monkeypatch.delenv("IPU_OPTIM_ARITHMETIC")
+def test_run_ends_with_a_table(tmp_path):
     (tmp_path / "a.py").write_text(textwrap.dedent(PROGRAM) + "print(float(result[0]))\nraise SystemExit(0)")
-    done = python("-m", "ipu_optim", "run", "--arithmetic", "ipu", "a.py", cwd=tmp_path)
+    done = python("-m", "ipu_optim", "run", "--lost-values", "a.py", cwd=tmp_path)
     assert done.stdout == "65504.0\n"
     assert done.stderr.splitlines()[-1].split() == ["-", "mine", "(Square)", "1", "(25%)", "2", "(50%)"]
 
 
 @pytest.mark.processes
 def test_the_pytest_flag(tmp_path, monkeypatch):
-    monkeypatch.delenv("IPU_OPTIM_ARITHMETIC")
+    monkeypatch.setenv("IPU_OPTIM_ARITHMETIC", "cpu")
     (tmp_path / "test_a.py").write_text(textwrap.dedent(PROGRAM) + "def test_it(): assert result[0] == 65504")
     assert "1 passed" in python("-m", "pytest", "--ipu-arithmetic", cwd=tmp_path).stdout
 

@@ -19,7 +19,7 @@ X, Y = (RANDOM.uniform(0.5, 2, (4, 4)).astype(np.float16) for _ in range(2))
 
 @pytest.fixture(autouse=True)
 def cpu_arithmetic(monkeypatch):
-    monkeypatch.delenv("IPU_OPTIM_ARITHMETIC", raising=False)
+    monkeypatch.setenv("IPU_OPTIM_ARITHMETIC", "cpu")
 
 
 @pytest.mark.parametrize("size", [1000, 60000, None])

@@ -7,16 +7,9 @@ import pytest
 import tensorflow as tf
 
 from ipu_optim import ipu
-from ipu_optim.cpu._engine import system
 from tests.cpu.programs import on_replicas, refused, v1
 
 norms, dropout = ipu.normalization_ops, ipu.rand_ops.dropout
-
-
-@pytest.fixture(autouse=True)
-def unseeded(monkeypatch):
-    monkeypatch.setattr(system.state, "seeds", None)
-    monkeypatch.setattr(system.state, "identical_replicas", False)
 
 
 @pytest.mark.parametrize("axis", [1, -1])
@@ -64,25 +57,6 @@ def test_dropout_keeps_the_mean_and_its_gradient_has_the_same_mask():
     assert np.array_equal(tape.gradient(y, x), y)
     assert np.array_equal(dropout(x, 0.75, seed=[1, 2]), y)
     assert np.ptp(dropout(x, noise_shape=[100, 1]).numpy(), axis=1).max() == 0
-
-
-@pytest.mark.parametrize("identical", [False, True])
-def test_the_ipu_seed_repeats_a_run_and_each_replica_has_its_own_masks(identical, mode):
-    def masks():
-        ipu.utils.reset_ipu_seed(5, experimental_identical_replicas=identical)
-        return on_replicas(mode, dropout, np.ones((4, 64)), 2)
-
-    first = masks()
-    assert np.array_equal(first, masks())
-    assert not np.array_equal(first[0, 0], first[1, 0])
-    assert np.array_equal(first[0, 0], first[0, 1]) == identical
-
-
-def test_identical_replicas_share_their_masks_beside_variables_that_differ():
-    last = tf.Variable(tf.zeros(64), trainable=False)
-    ipu.utils.reset_ipu_seed(5, experimental_identical_replicas=True)
-    masks = on_replicas("function", lambda x: dropout(last.assign(x)), np.ones((2, 64)), 2)
-    assert np.array_equal(*masks[0]) and set(masks.flat) == {0, 2}
 
 
 def test_gelu_is_approximate_by_default():

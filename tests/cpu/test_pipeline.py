@@ -59,7 +59,7 @@ def test_concurrent_stages(mode):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "expected"), [(None, -np.inf), (tf.float32, -160000), (lambda variable: np.float32, -160000)]
+    ("dtype", "expected"), [(None, np.nan), (tf.float32, -160000), (lambda variable: np.float32, -160000)]
 )
 def test_the_accumulator_has_the_variables_dtype_unless_told(dtype, expected, mode):
     class Shrinking(v1.train.GradientDescentOptimizer):
@@ -69,7 +69,7 @@ def test_the_accumulator_has_the_variables_dtype_unless_told(dtype, expected, mo
     result = train(
         plain(Shrinking(1)), [[40000] * 4], mode, count=4, dtype=tf.float16, gradient_accumulation_dtype=dtype
     )
-    assert result.w * 16 == expected
+    np.testing.assert_equal(result.w * 16, expected)  # The harness makes an overflow NaN.
 
 
 @pytest.mark.representatives(3)

@@ -103,9 +103,8 @@ def test_drift_is_seen_through_a_product(multiplied):
     assert multiplied
 
 
-@pytest.mark.parametrize(("size", "expected"), [(2**-13, 0), (1, 6), (150, 135000), (200, np.inf)])
-def test_a_float16_product_is_rounded_in_its_micro_batch_and_not_in_the_sum(size, expected, multiplied, monkeypatch):
-    monkeypatch.delenv("IPU_OPTIM_ARITHMETIC", raising=False)
+@pytest.mark.parametrize(("size", "expected"), [(2**-13, 0), (1, 6), (150, 135000), (200, np.nan)])
+def test_a_float16_product_is_rounded_in_its_micro_batch_and_not_in_the_sum(size, expected, multiplied):
     with Runner("graph") as runner:
         weight, total = tf.Variable(np.zeros((8, 8), np.float16)), tf.Variable(tf.zeros([8, 8]), trainable=False)
         optimizer = v1.train.GradientDescentOptimizer(1)

@@ -201,3 +201,28 @@ def test_processes_drift_without_prng_stability_and_share_a_seed_with_it(stable)
         first, second = one_process(1), one_process(2)
     assert is_stochastic(first)
     assert np.array_equal(first, second) == stable
+
+
+def test_a_cpus_arithmetic_says_that_it_does_not_round_and_keeps_master_weights(monkeypatch):
+    monkeypatch.setenv("IPU_OPTIM_ARITHMETIC", "cpu")
+    with Device("function") as device:
+        weight, function = tf.Variable(np.float16(1.5)), ipu_optim.sgd(1e-4)
+
+        def body():
+            output = function(tf.cast(weight, tf.float32))
+            return output.opt.minimize(output.loss, var_list=[weight])
+
+        with pytest.warns(IpuWarning, match="IPU_OPTIM_ARITHMETIC=cpu rounds float16 to nearest"):
+            device.program(lambda: ipu.loops.repeat(1000, body), esr=Esr.ON)()
+        assert weight.numpy() == np.float16(1.4)
+
+
+def test_large_values_round_without_bias_in_a_loop():
+    """They have a kernel of their own, and each iteration must draw anew."""
+    ipu.utils.reset_ipu_seed(1)
+    start, odds = np.full(2**16, 1.5, np.float16), float(np.float16(1e-4)) * 2**10
+    steps = (
+        np.float64(compute(lambda w: ipu.loops.repeat(50, lambda w: w + 1e-4, [w]), start, esr=Esr.ON)) - 1.5
+    ) * 2**10
+    assert steps.mean() == pytest.approx(50 * odds, abs=0.04)
+    assert steps.var() == pytest.approx(50 * odds * (1 - odds), rel=0.03)

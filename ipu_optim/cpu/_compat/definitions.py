@@ -24,6 +24,8 @@ LASTING = "ipu_optim_lasting"
 """Functions whose names start so are shared by programs, and are never removed."""
 _COMPILED = "_XlaMustCompile"
 
+_function_ops: dict[str, Any] = {}
+
 
 def define(graph: tf.Graph) -> str:
     """Add a traced graph to the library of the graph around it, and return the function's name."""
@@ -78,7 +80,7 @@ def set_callee(call: tf.Operation, name: str) -> None:
 
 
 def op_def(op_type: str) -> Any:
-    return op_def_registry.get(op_type)
+    return op_def_registry.get(op_type) or _function_ops.get(op_type)
 
 
 def set_attributes(node: Any, values: Mapping[str, Any]) -> None:
@@ -133,5 +135,11 @@ def has_xla() -> bool:
 
 
 def is_stateful(op_type: str) -> bool:
-    definition = op_def_registry.get(op_type)
+    definition = op_def(op_type)
     return definition is None or bool(definition.is_stateful)
+
+
+def as_op(function: Any) -> None:
+    """Let nodes name a function as their op. They all share one copy of it, which TensorFlow prepares once."""
+    function.attr["_noinline"].b = function.attr["_nospecialize"].b = True
+    _function_ops[function.signature.name] = function.signature

@@ -1,10 +1,9 @@
-"""Whose arithmetic a program gets, a CPU's or an IPU's, and the keys from which it rounds stochastically."""
+"""Whose arithmetic a program gets, a CPU's or an IPU's, and the keys from which its random numbers come."""
 
 from __future__ import annotations
 
-import contextlib
 import os
-from typing import Any, ContextManager
+from typing import Any, ContextManager, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -20,8 +19,12 @@ NOT_FOR_THE_SDK = (
 _NAMES = ("cpu", "ipu")
 
 
+def is_chosen() -> bool:
+    return bool(os.environ.get(VARIABLE, "").strip())
+
+
 def is_the_ipus() -> bool:
-    name = os.environ.get(VARIABLE, "").strip().lower() or "cpu"
+    name = os.environ.get(VARIABLE, "").strip().lower() or "ipu"
     if name not in _NAMES:
         problem = f"choose one of {', '.join(_NAMES)}.{suggest(name, _NAMES)}"
         raise ConfigError(f"{VARIABLE} is {name!r}: {problem}", key=VARIABLE, value=name, problem=problem)
@@ -30,19 +33,19 @@ def is_the_ipus() -> bool:
 
 def place(name: str) -> ContextManager[None]:
     """Say which part of a pipeline the ops inside belong to, for traps and counts to name."""
-    return notes.scope(notes.PLACE, name) if is_the_ipus() else contextlib.nullcontext()
+    return notes.scope(notes.PLACE, name)
 
 
-def keys(ordinal: int, replicas: int, *, between_processes: bool) -> tf.Tensor:
+def keys(ordinal: int, replicas: int, *, between_processes: bool = False, seeds: Sequence[int] = ()) -> tf.Tensor:
     """Return new keys with each run: the one that all replicas share, and then each one's own.
 
-    Processes cannot see each other's seeds, so those of a program that spans several share a fixed sequence.
+    Until `reset_ipu_seed` is called they follow `seeds`, or are random if there are none. Processes cannot see each
+    other's seeds, so those of a program that spans several share a fixed sequence.
     """
-    agreed = np.random.default_rng(0)
+    agreed, unless_reset = np.random.default_rng(0), np.random.default_rng(seeds or None)
 
     def draw() -> Any:
-        generator = system.state.rounding.setdefault(ordinal, np.random.default_rng())
-        shared, *own = generator.integers(2**31, size=replicas + 1)
+        shared, *own = system.state.generators.get(ordinal, unless_reset).integers(2**31, size=replicas + 1)
         own = own[:1] * replicas if system.state.identical_replicas else own
         return np.array([agreed.integers(2**31) if between_processes else shared, *own], np.int32)
 

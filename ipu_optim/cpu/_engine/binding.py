@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from typing import Any, Collection, NamedTuple, Sequence
 
@@ -21,11 +22,16 @@ from ipu_optim.cpu._engine import (
     verdict,
     watching,
 )
-from ipu_optim.cpu._engine.passes import op_kinds
+from ipu_optim.cpu._engine.passes import keep_in_float16, op_kinds, seed_random_ops
 from ipu_optim.cpu._engine.passes.library import Library
 from ipu_optim.cpu._engine.passes.replica_variation import Variation
 from ipu_optim.device.arithmetic import Behaviour
 from ipu_optim.errors import IpuWarning
+
+_NOT_ROUNDED = (
+    f"The IPUConfig turns stochastic rounding on, but {arithmetic.VARIABLE}=cpu rounds float16 to nearest, where small "
+    f"updates are lost. Unset {arithmetic.VARIABLE} to round as an IPU does."
+)
 
 
 class Terms(NamedTuple):
@@ -58,6 +64,8 @@ class Source:
         self.traced = traced
         self.library = Library.read(tf.compat.v1.get_default_graph(), _compat.define(traced))
         declared, float16 = markers.facts_in(self.library.nodes()), op_kinds.uses_float16(self.library)
+        if float16:
+            keep_in_float16.check_batch_normalization(self.library)
         self.rounds = watching.current() is None
         imitates = self.rounds and arithmetic.is_the_ipus()
         self.facts = Facts(declared, declared.get("ordinal", [ordinal])[0], imitates, float16)
@@ -75,18 +83,25 @@ def bind(source: Source, terms: Terms) -> str:
     replicas, counts = bound.replicas, tally.new() if behaviour else None
     between_processes = any(map(op_kinds.is_per_process, source.library.nodes()))
     if behaviour:
-        library = passes.with_ipu_arithmetic(source.library, behaviour, replicas, counts)
+        library = passes.with_ipu_arithmetic(source.library, graph, behaviour, replicas, counts)
     else:
         library = passes.with_cpu_arithmetic(source.library, graph, rounds=source.rounds)
-    library = passes.with_clamped_indices(library)
+    library = passes.with_clamped_indices(passes.with_device_seed(library))
+    from_host = [
+        each.type for each in library.functions[library.main].signature.input_arg[len(_compat.captured(traced)) :]
+    ]
+    needs_keys, seeds = tf.int32 in from_host, seed_random_ops.stated_seeds(source.library)
+    counts = counts if tf.resource in from_host else None
     check, variation = _Check(source.facts, terms), None
     shared: Library | None = library
-    rounds_apart = behaviour is not None and (replicas > 1 or between_processes)
-    if replicas > 1 or rounds_apart:
+    if replicas > 1 or (between_processes and needs_keys):
         variation = Variation(library, replicas)
-        by_data = Variation(source.library, replicas) if rounds_apart and variation.drifting else variation
-        check.drift = _data_warnings(source, by_data, replicas) if replicas > 1 else []
-        check.rounded_apart = source.weights_at(variation.drifting - by_data.drifting)
+        maybe_by_keys = needs_keys and (variation.drifting or variation.joins_conditionally)
+        by_data = Variation(source.library, replicas) if maybe_by_keys else variation
+        check.warnings += _data_warnings(source, by_data, replicas) if replicas > 1 else []
+        check.rounded_apart = source.weights_at(variation.drifting - by_data.drifting) if behaviour else ""
+    if source.rounds and source.facts.float16 and not behaviour and system.state.behaviour.rounds_updates:
+        check.warnings.append(_NOT_ROUNDED)
     if variation and replicas > 1:  # With counts, one run of an op for all replicas would be counted once.
         shared = None if counts else passes.with_shared_variables(library, variation, replicas)
     library = shared or passes.with_copied_variables(library, replicas)
@@ -110,12 +125,11 @@ def bind(source: Source, terms: Terms) -> str:
         else:
             gate = preconditions.after(gate, source.facts.declared, replicas)
         with tf.control_dependencies([gate]):
-            if not behaviour:
-                return call(arguments)
-            keys = arithmetic.keys(source.facts.ordinal, replicas, between_processes=between_processes)
-            if counts:
-                return counts.around(lambda handle: call([*arguments, keys, handle]))
-            return call([*arguments, keys])
+            draw = functools.partial(arithmetic.keys, between_processes=between_processes, seeds=seeds)
+            keys = [draw(source.facts.ordinal, replicas)] * from_host.count(tf.int32) if needs_keys else []
+            return (
+                counts.around(lambda handle: call([*arguments, *keys, handle])) if counts else call([*arguments, *keys])
+            )
 
     name = _compat.define(_compat.trace("ipu_entry", entry, list(map(functions.spec_of, _compat.captured(traced)))))
     _compat.release_variables_with(
@@ -145,8 +159,7 @@ class _Check:
 
     def __init__(self, facts: Facts, bound: Terms) -> None:
         self._facts, self._bound = facts, bound
-        self.drift: list[str] = []
-        """The warnings about replicas that differ by their data."""
+        self.warnings: list[str] = []
         self._warned: set[str] = set()
         self.rounded_apart = ""
         """The weights that drift only if the replicas have different seeds."""
@@ -158,13 +171,13 @@ class _Check:
                 f"The IPU system was configured after this program was fixed. {now.verdict.message} On the CPU "
                 "fallback, call configure_ipu_system() before the first Session.run or the first trace."
             )
-        for message in [] if now.verdict.error else self._warnings():
+        for message in [] if now.verdict.error else self._messages():
             if message not in self._warned:
                 self._warned.add(message)
                 warnings.warn(message, IpuWarning, stacklevel=2)
 
-    def _warnings(self) -> list[str]:
-        found = [*verdict.doubts(self._facts.declared, system.state.configuration, self._facts.ordinal), *self.drift]
+    def _messages(self) -> list[str]:
+        found = [*verdict.doubts(self._facts.declared, system.state.configuration, self._facts.ordinal), *self.warnings]
         if self.rounded_apart and not system.state.identical_replicas:
             found.append(
                 f"The replicas will drift apart: each rounds the update of {self.rounded_apart} stochastically with "

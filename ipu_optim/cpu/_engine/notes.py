@@ -25,7 +25,9 @@ SIZE = "_ipu_optim_size"
 UNROUNDED = "_ipu_optim_unrounded"
 """The references to those of its float32 outputs that stand for float16 results."""
 HELPER = "_ipu_optim_helper"
-"""It runs a function that a pass has added, which later passes leave alone, and one run may serve all replicas."""
+"""A pass has added it. Later passes leave it and its functions alone, and one run may serve all replicas."""
+FROM_HOST = "_ipu_optim_from_host"
+"""Which of the values from the host a placeholder stands for."""
 
 _INHERITED = (PLACE, STOCHASTIC, ORIGIN, SIZE)
 

@@ -8,7 +8,7 @@ from typing import Any, Callable
 import tensorflow as tf
 
 from ipu_optim.cpu import _compat
-from ipu_optim.cpu._engine import binding, functions, notes, system, uncompiled
+from ipu_optim.cpu._engine import binding, functions, keras_seeds, notes, system, uncompiled
 from ipu_optim.device.arithmetic import Behaviour
 
 _IS_PROGRAM = "_ipu_optim_program"
@@ -42,6 +42,7 @@ def _run_in_graph(computation: Callable[[], Any]) -> Any:
 
     def trace() -> list[tf.Tensor]:
         setattr(tf.compat.v1.get_default_graph(), _IS_PROGRAM, True)
+        keras_seeds.vary_by_replica(is_tracing)
         scope = tf.compat.v1.get_variable_scope()
         previous = scope.use_resource
         scope.set_use_resource(True)

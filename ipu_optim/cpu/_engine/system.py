@@ -24,15 +24,11 @@ class Configuration(NamedTuple):
 class _System:
     configuration: Configuration | None = None
     behaviour: Behaviour = field(default_factory=Behaviour)
-    rounding: dict[int, Any] = field(default_factory=dict)
-    """For each device, the generator of the keys for stochastic rounding."""
-    seeds: Iterator[int] | None = None
+    generators: dict[int, Any] = field(default_factory=dict)
+    """For each device that `reset_ipu_seed` has seeded, the generator of its keys."""
     identical_replicas: bool = False
     names: Iterator[int] = field(default_factory=itertools.count)
 
-
-RANDOM_OPS = ("ipu_optim", "random")
-"""A graph has this collection once it holds an op that `reset_ipu_seed` should have seeded."""
 
 LOOP_COUNT = "_ipu_optim_loop_count"
 """The attribute in which the graph of a loop's body says how often it runs, if that is known."""

@@ -6,8 +6,7 @@ from typing import Any, Sequence
 
 import tensorflow as tf
 
-from ipu_optim.cpu import _compat
-from ipu_optim.cpu._engine import markers, system
+from ipu_optim.cpu._engine import arithmetic, markers, program, system
 
 
 def dropout(
@@ -37,8 +36,8 @@ def dropout(
 
 
 def _uniform(shape: Any) -> tf.Tensor:
-    state, graph = system.state, _compat.root_graph()
-    if graph and not graph.get_collection(system.RANDOM_OPS):
-        graph.add_to_collection(system.RANDOM_OPS, True)
-    name = markers.SAME_SEED if state.identical_replicas else None
-    return tf.random.uniform(shape, seed=next(state.seeds) if state.seeds else None, name=name)
+    ordinal = program.current_ordinal() or 0
+    if tf.inside_function():  # A program's random ops are seeded when it is bound.
+        return tf.random.uniform(shape, name=markers.SAME_SEED if system.state.identical_replicas else None)
+    seeds = [seed for seed in tf.compat.v1.get_seed(None) if seed]
+    return tf.random.stateless_uniform(shape, tf.reshape(arithmetic.keys(ordinal, 1, seeds=seeds), [2]))

@@ -1,25 +1,29 @@
 """The rewrites that turn a traced program into the one that runs, in their order.
 
 Each is a function from a `Library` to another, and changes none of the definitions that it is given. One that finds
-nothing to do returns its library as it is, so a program with no float16, no indices and one replica runs as it was
-traced.
+nothing to do returns its library as it is, so a program with no float16, no random op, no indices and one replica
+runs as it was traced.
 """
 
 from __future__ import annotations
 
 import tensorflow as tf
 
+from ipu_optim.cpu import _compat
 from ipu_optim.cpu._engine.passes import (
     clamp_indices,
     expand_updates,
     fail_assertions,
+    hand_down,
     hoist_weight_reads,
     insert_traps,
+    keep_in_float16,
     merge_casts,
     op_kinds,
     replicate_by_copy,
     replicate_by_loop,
     round_float16,
+    seed_random_ops,
     undo_jit,
     widen_float16,
 )
@@ -32,25 +36,32 @@ from ipu_optim.device.arithmetic import Behaviour
 def with_cpu_arithmetic(library: Library, graph: tf.Graph, *, rounds: bool = True) -> Library:
     """`graph` is where the program was traced. Unless it `rounds`, a float16 program computes in float32."""
     if not op_kinds.uses_float16(library):
-        return undo_jit.around_feeds(library)
-    library = round_float16.with_sizes(library, graph)
-    library = undo_jit.around_feeds(library)
+        return undo_jit.where_needed(library)
+    library = round_float16.with_sizes(library, graph) if _compat.casts_float16_slowly() else library
+    library = undo_jit.where_needed(library)
     library = expand_updates.common_updates(library)
     library = hoist_weight_reads.run(library)
     library = widen_float16.run(library)
     return round_float16.as_on_a_cpu(library) if rounds else library
 
 
-def with_ipu_arithmetic(library: Library, behaviour: Behaviour, replicas: int, tally: Tally | None) -> Library:
-    """The program then takes further arguments: the keys for rounding, and the tally's handle if there is one."""
-    library = undo_jit.around_feeds(library)
+def with_ipu_arithmetic(
+    library: Library, graph: tf.Graph, behaviour: Behaviour, replicas: int, tally: Tally | None
+) -> Library:
     library = undo_jit.everywhere(library)
+    library = round_float16.with_sizes(library, graph)
+    library = keep_in_float16.run(library)
     library = merge_casts.run(library)
     library = expand_updates.all_updates(library)
     library = hoist_weight_reads.run(library)
     library = widen_float16.run(library, collectives=True)
     library = round_float16.as_on_an_ipu(library, behaviour, replicas, tally)
     return insert_traps.run(library, behaviour)
+
+
+def with_device_seed(library: Library) -> Library:
+    """The program may then take further arguments: the keys for random numbers, and the tally's handle."""
+    return hand_down.run(seed_random_ops.run(library))
 
 
 def with_clamped_indices(library: Library) -> Library:

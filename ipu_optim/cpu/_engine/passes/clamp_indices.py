@@ -54,6 +54,8 @@ def _sites(function: Any) -> list[Any]:
 def _may_be_out_of_range(node: Any, nodes: Mapping[str, Any]) -> bool:
     """Arithmetic on shapes is left as it is, so that TensorFlow can still fold it into constants."""
     rule, operands = index_rules.RULES[node.op], functions.data_inputs(node)
+    if notes.get(node, notes.HELPER):
+        return False
     if node.op.startswith("StridedSlice") and not _settings(node).shrink_axis_mask:  # A range is cut to fit.
         return False
     if "bad_indices_policy" in node.attr and node.attr["bad_indices_policy"].s == b"IGNORE":

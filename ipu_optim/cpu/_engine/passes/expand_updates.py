@@ -36,7 +36,7 @@ def _unfuse(library: Library, is_chosen: Callable[[Any], bool]) -> Library:
     def replace(editor: editing.Editor) -> None:
         for node in filter(concerns, editor.nodes):
             dtypes = [dtype for _, dtype in op_kinds.inputs(node)]
-            update = functools.partial(_by_formula if node.op in _FORMULAS else _on_float32_copies, node)
+            update = functools.partial(_update, node)
             function = editor.use(Library.traced(update, [tf.TensorSpec(None, dtype) for dtype in dtypes]))
             notes.put(node, notes.ORIGIN, notes.origin(node))
             for attr in _compat.op_def(node.op).attr:
@@ -54,6 +54,11 @@ def _flag(node: Any, name: str, *, default: bool = False) -> bool:
 
 def _read(handle: tf.Tensor, dtype: tf.DType = tf.float16) -> tf.Tensor:
     return tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
+
+
+def _update(node: Any, *inputs: tf.Tensor) -> list[tf.Tensor]:
+    with tf.name_scope("ipu_optim_update"):  # Inlining puts its ops into the node's scope, which may hold others.
+        return (_by_formula if node.op in _FORMULAS else _on_float32_copies)(node, *inputs)
 
 
 def _by_formula(node: Any, *inputs: tf.Tensor) -> list[tf.Tensor]:

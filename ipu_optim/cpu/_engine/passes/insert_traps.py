@@ -44,7 +44,9 @@ def _floats(values: Any) -> list[str]:
 def _may_raise(node: Any) -> bool:
     if notes.get(node, notes.UNROUNDED):
         return True
-    if not op_kinds.computes(node) or (node.op == "Cast" and tf.as_dtype(node.attr["DstT"].type).is_floating):
+    if notes.get(node, notes.HELPER) or not op_kinds.computes(node):
+        return False
+    if node.op == "Cast" and tf.as_dtype(node.attr["DstT"].type).is_floating:
         return False
     return bool(_floats(op_kinds.inputs(node)))
 

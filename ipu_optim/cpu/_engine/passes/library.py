@@ -43,6 +43,7 @@ class Library(NamedTuple):
             if name in known and name not in needed:
                 needed[name] = known[name]
                 waiting += [callee.name for node in known[name].node_def for callee in functions.named_by(node)]
+                waiting += {node.op for node in known[name].node_def}
         return Library(needed, main)
 
     def define(self, traced: Library) -> None:

@@ -30,7 +30,8 @@ _MOVING = _named(
 _EXACT = _named(
     """
     Abs Ceil ClipByValue Floor Max MaxPool MaxPool3D MaxPoolV2 Maximum Min Minimum Neg Relu Relu6 Relu6Grad ReluGrad
-    Rint Round Sign TopKV2
+    Rint Round Sign TopKV2 MaxPoolWithArgmax SegmentMax SegmentMaxV2 SegmentMin SegmentMinV2 UnsortedSegmentMax
+    UnsortedSegmentMin
     """
 )
 """These compute, but each result is a float16 if the operands are."""
@@ -44,6 +45,11 @@ DIVIDING = _named("Div FloorDiv Inv Log RealDiv Reciprocal Rsqrt SqrtGrad Xdivy 
 """An infinite result of these is a division by zero."""
 EXPLODING = _named("Cosh Cumprod Exp Expm1 Log1p Pow Prod Sinh")
 """These can overflow even float32, from float16 operands."""
+BOUNDED = _named("AvgPool AvgPool3D Cos Elu Erf Erfc Mean Sigmoid Sin Softmax Softsign Sqrt Tanh")
+"""These cannot overflow."""
+FROM_LOWEST = _named("MaxPool MaxPool3D MaxPoolV2 MaxPoolWithArgmax SegmentMaxV2 UnsortedSegmentMax")
+FROM_HIGHEST = _named("SegmentMinV2 UnsortedSegmentMin")
+"""These start from their type's lowest or highest finite value, which is their result where there is no other."""
 FEEDS = functions.INFEEDS + functions.QUEUES
 
 

@@ -64,7 +64,7 @@ class _Role(enum.Enum):
     EACH = "It always runs for each replica, as a random op or a print does."
     ONCE = "It runs once for all, and gives all the same result."
     GROUP_SUM = "It runs once for all, and gives each group of replicas its own result."
-    SHARED_ONLY = "It runs once, so its operands must be shared: it writes a variable, or draws with the shared seed."
+    WRITE = "It runs once, so its operands must be shared: it writes a variable."
     UNKNOWN = "It may change a variable in a way that is not known here."
 
 
@@ -78,7 +78,6 @@ class _Node(NamedTuple):
     role: _Role
     varies: bool | None
     """None where that depends on its operands."""
-    writes: bool
 
 
 class Variation:
@@ -88,7 +87,7 @@ class Variation:
         self._functions, self._replicas = library.functions, replicas
         self._joins = Contains(library, op_kinds.joins_replicas)
         self._tells_apart = Contains(library, lambda node: _knows_replicas(node) or _acts_per_replica(node))
-        self._needs_all = Contains(library, lambda node: _knows_replicas(node) or _needs_shared_operands(node))
+        self._needs_all = Contains(library, lambda node: _knows_replicas(node) or functions.is_write(node))
         self._nodes: dict[str, list[_Node]] = {}
         self.drifting: set[Variable] = set()
         """The variables to which replicas may write different values."""
@@ -147,18 +146,18 @@ class Variation:
         elif kind == markers.INDEX or node.op in functions.INFEEDS:
             varies = True
         elif functions.is_random(node):
-            varies = None if _has_same_seed(node) else True
+            varies = None if markers.SAME_SEED in node.name else True
         if _is_opaque(node):
             role = _Role.UNKNOWN
-        elif _needs_shared_operands(node):
-            role = _Role.SHARED_ONLY
+        elif functions.is_write(node):
+            role = _Role.WRITE
         elif whole_sum or kind == markers.COUNT or op_kinds.runs_once(node):
             role = _Role.ONCE
         elif kind == markers.SUM:
             role = _Role.GROUP_SUM
         else:
             role = _Role.EACH if _acts_per_replica(node) else _Role.FOLLOWS
-        return _Node(node, node.name, node.op, functions.data_inputs(node), role, varies, functions.is_write(node))
+        return _Node(node, node.name, node.op, functions.data_inputs(node), role, varies)
 
     def _numbers(self, node: _Node, given: _Labels, uneven: bool) -> _Labels:
         """Say whether a node's results vary, or which variable they are, and note the variables that it makes drift."""
@@ -170,14 +169,14 @@ class Variation:
             return given - _PER_REPLICA
         reads = "Variable" in node.op or node.op.startswith("Resource")
         varies = given >= _VARIES or (reads and not self.drifting.isdisjoint(given))
-        if node.writes and (varies or uneven):
+        if node.role is _Role.WRITE and (varies or uneven):
             self.drifting.update(label for label in given if not isinstance(label, str))
         return _VARIES if varies else _NONE
 
     def _placement(self, node: _Node, given: _Labels, plan: Plan) -> _Labels:
         """Say whether a node's results are per replica, and note in the plan if each replica runs it."""
         per_replica = given >= _PER_REPLICA
-        self.needs_copies |= node.role is _Role.UNKNOWN or (node.role is _Role.SHARED_ONLY and per_replica)
+        self.needs_copies |= node.role is _Role.UNKNOWN or (node.role is _Role.WRITE and per_replica)
         if node.role is _Role.EACH or (node.role is _Role.FOLLOWS and per_replica):
             plan.nodes.add(node.name)
             return _PER_REPLICA
@@ -222,19 +221,11 @@ def _per_replica(values: Sequence[_Labels]) -> PerReplica:
     return tuple(labels >= _PER_REPLICA for labels in values)
 
 
-def _has_same_seed(node: Any) -> bool:
-    return functions.is_random(node) and markers.SAME_SEED in node.name
-
-
-def _needs_shared_operands(node: Any) -> bool:
-    return functions.is_write(node) or _has_same_seed(node)
-
-
 def _acts_per_replica(node: Any) -> bool:
     """Whether each replica must run a node even on shared operands."""
     if not _compat.is_stateful(node.op):
         return markers.kind(node) == markers.INDEX
-    once = _needs_shared_operands(node) or op_kinds.runs_once(node) or node.op in _WITH_NO_EFFECT
+    once = functions.is_write(node) or op_kinds.runs_once(node) or node.op in _WITH_NO_EFFECT
     return not once and not notes.get(node, notes.HELPER)
 
 

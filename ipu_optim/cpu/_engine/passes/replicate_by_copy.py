@@ -141,7 +141,7 @@ class _Copier:
             new.attr["value"].tensor.int_val[:] = [replica if kind == markers.INDEX else len(self._replicas)]
         elif node.op == "VarHandleOp":
             new.attr["shared_name"].s += b"_replica_%d" % replica
-        elif _is_seeded(node) and markers.SAME_SEED not in node.name:
+        elif _is_seeded(node):
             new.attr["seed2"].i += replica << 32
         for callee in functions.callees(new):
             if self._is_local.function(callee.name):

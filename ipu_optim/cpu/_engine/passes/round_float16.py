@@ -1,21 +1,19 @@
-"""Rounds the results that `widen_float16` has noted, as a CPU would or as an IPU would.
+"""Rounds the results that earlier passes have noted, as a CPU would or as an IPU would.
 
-Stochastic rounding must repeat after `reset_ipu_seed`, although micro-batches run side by side. So it has no
-generator. Two keys come from the host with each run, the replica's own and the one that all share, and are handed down
-through every function. A loop changes them in each iteration, and an op hashes one of them with a number of its own.
+A program has thousands of them, so each gets as few nodes as will do. XLA rounds in one pass over a value, but takes
+as long to compile for a shape as the other ways take for hundreds of runs, so it is kept for large values.
 """
 
 from __future__ import annotations
 
 import math
-import random
 from typing import Any, Sequence
 
 import tensorflow as tf
 
 from ipu_optim.cpu import _compat
-from ipu_optim.cpu._engine import functions, markers, notes
-from ipu_optim.cpu._engine.passes import editing, op_kinds, rounding_kernels
+from ipu_optim.cpu._engine import functions, notes
+from ipu_optim.cpu._engine.passes import editing, hand_down, op_kinds, rounding_kernels
 from ipu_optim.cpu._engine.passes.library import Library
 from ipu_optim.cpu._engine.passes.replica_variation import Variation
 from ipu_optim.cpu._engine.passes.rounding_kernels import Kernel
@@ -24,10 +22,16 @@ from ipu_optim.device.arithmetic import LARGEST, Behaviour, Rounding
 
 _MEDIUM, _LARGE = 2**11, 2**16
 """Where casts are slow, a few float32 ops round faster from so many elements, and a compiled kernel from so many."""
+_TINY = 2.0**-126
+"""No finite float32 times this reaches half of float16's largest step."""
+_KEYS = {Rounding.SHARED_SEED: hand_down.Value.SHARED_KEY, Rounding.OWN_SEED: hand_down.Value.OWN_KEY}
 
 
 def with_sizes(library: Library, graph: tf.Graph) -> Library:
-    """Note the sizes of float16 results. Only the traced graphs know their shapes, so this pass comes first."""
+    """Note the sizes of float16 results. Only the traced graphs know their shapes, so no pass may rename them first.
+
+    The functions that hold a feed are rewritten as well, so that `undo_jit` takes effect for them.
+    """
 
     def note(editor: editing.Editor) -> None:
         ops = {op.name: op for op in _compat.function_ops(graph, editor.source_name)}
@@ -38,7 +42,7 @@ def with_sizes(library: Library, graph: tf.Graph) -> Library:
                 if max(sizes, default=0) >= _MEDIUM:
                     notes.put(node, notes.SIZE, max(sizes))
 
-    return editing.rewrite(library, op_kinds.has_half, note) if _compat.casts_float16_slowly() else library
+    return editing.rewrite(library, lambda node: op_kinds.has_half(node) or node.op in op_kinds.FEEDS, note)
 
 
 def as_on_a_cpu(library: Library) -> Library:
@@ -53,7 +57,9 @@ def as_on_a_cpu(library: Library) -> Library:
 
 
 def as_on_an_ipu(library: Library, behaviour: Behaviour, replicas: int, tally: Tally | None) -> Library:
-    """The program gains arguments: the shared key followed by each replica's, as one vector, and the tally's handle."""
+    """This leaves placeholders for `hand_down`, where it rounds stochastically or counts."""
+    if not any(map(_needs_rounding, library.nodes())):
+        return library
     return editing.rewrite(library, _needs_rounding, _IpuRounding(library, behaviour, replicas, tally))
 
 
@@ -66,73 +72,77 @@ def _needs_rounding(node: Any) -> bool:
 
 
 def _is_cast_to_half(node: Any) -> bool:
+    """Such a cast rounds to nearest itself."""
     return bool(node.op == "Cast" and node.attr["DstT"].type == op_kinds.HALF)
 
 
+def _is_large(node: Any) -> bool:
+    return (notes.get(node, notes.SIZE) or 0) >= _LARGE and _compat.has_xla()
+
+
 def _nearest(editor: editing.Editor, node: Any, value: str) -> str:
-    size = notes.get(node, notes.SIZE) or 0
-    if size >= _LARGE and _compat.has_xla():
-        return _launch(editor, Kernel(), [value], node)[0]
-    if size >= _MEDIUM:
-        return _call(editor, rounding_kernels.in_few_ops(), Kernel(), [value], node)
+    if _compat.casts_float16_slowly() and notes.SIZE in node.attr:
+        if _is_large(node):
+            return _run(editor, Kernel(), [value], node)[0]
+        attributes = {"Tin": [tf.float32], "Tout": [tf.float32], notes.HELPER: b"true"}
+        return editor.add("PartitionedCall", [value], node, f=editor.use(rounding_kernels.in_few_ops()), **attributes)
     return editor.cast(editor.cast(value, tf.float32, tf.float16, node), tf.float16, tf.float32, node)
 
 
-def _call(editor: editing.Editor, helper: Library, kernel: Kernel, inputs: Sequence[str], beside: Any) -> str:
-    attributes = {"Tin": kernel.inputs, "Tout": kernel.outputs, notes.HELPER: b"true"}
-    return editor.add("PartitionedCall", inputs, beside, f=editor.use(helper), **attributes)
-
-
-def _launch(editor: editing.Editor, kernel: Kernel, inputs: Sequence[str], beside: Any) -> list[str]:
-    """Run a kernel, in one pass over its operand where there is XLA, and return its outputs."""
-    helper = rounding_kernels.function_of(kernel)
-    if _compat.has_xla():
+def _run(editor: editing.Editor, kernel: Kernel, inputs: Sequence[str], beside: Any) -> list[str]:
+    """Run a kernel, and return its outputs."""
+    if _is_large(beside):
         attributes = {"Tconstants": [], "Targs": kernel.inputs, "Nresources": 0, "Tresults": kernel.outputs}
-        first = editor.add("XlaLaunch", inputs, beside, function=editor.use(helper), **attributes)
-    else:
-        first = _call(editor, helper, kernel, inputs, beside)
-    return [f"{first.rpartition(':')[0]}:{index}" for index in range(len(kernel.outputs))]
+        function = editor.use(rounding_kernels.function_of(kernel))
+        launch = editing.node_of(editor.add("XlaLaunch", inputs, beside, function=function, **attributes))
+        return [f"{launch}:results:{index}" for index in range(len(kernel.outputs))]
+    editor.add(editor.use(rounding_kernels.as_op(kernel)).name, inputs, beside, **{notes.HELPER: b"true"})
+    return [value for value, _ in op_kinds.outputs(editor.function.node_def[-1])]
+
+
+def _add(editor: editing.Editor, beside: Any, op: str, *inputs: str) -> str:
+    """Add a float32 op that is part of rounding, at which no trap looks."""
+    return editor.add(op, inputs, beside, T=tf.float32, **{notes.HELPER: b"true"})
+
+
+def _saturated(editor: editing.Editor, node: Any, value: str, infinity: float) -> str:
+    """Bring finite values within float16's range. An infinite one gets the magnitude `infinity`."""
+    limits = [editor.constant(limit, tf.float32) for limit in (-LARGEST, LARGEST)]
+    clipped = _add(editor, node, "ClipByValue", value, *limits)
+    if infinity == LARGEST:
+        return clipped
+    if math.isnan(infinity):
+        return _nan_if_infinite(editor, node, clipped, value)
+    rest = _add(editor, node, "Mul", value, editor.constant(_TINY, tf.float32))
+    return _add(editor, node, "AddV2", clipped, rest)
+
+
+def _nan_if_infinite(editor: editing.Editor, node: Any, value: str, tested: str) -> str:
+    return _add(editor, node, "Sub", value, _add(editor, node, "Sub", tested, tested))
 
 
 class _IpuRounding:
     def __init__(self, library: Library, behaviour: Behaviour, replicas: int, tally: Tally | None) -> None:
         self._behaviour, self._tally = behaviour, tally
         self._varying = Variation(library, replicas).varying if behaviour.prng_stability else set()
-        self._numbers = random.Random(0)
+        self._numbers = hand_down.odd_numbers("rounding")
 
     def __call__(self, editor: editing.Editor) -> None:
-        keys = self._keys(editor)
-        handle = editor.add_argument(tf.resource) if self._tally else ""
-        if editor.is_loop_body and handle:
-            editor.add_result(handle, tf.resource)
-        for call in editor.calls:
-            for key in keys.values():
-                editing.pass_argument(call, key, tf.int32)
-            if handle:
-                editing.pass_argument(call, handle, tf.resource)
-        editor.redirect(
-            {
-                value: self._rounded(editor, node, value, keys.get(self._rounding(editor, node)), handle)
-                for node in editor.nodes
-                for value in _unrounded(node)
-            }
-        )
-
-    def _number(self, editor: editing.Editor) -> str:
-        return editor.constant(self._numbers.randrange(-(2**31), 2**31) | 1, tf.int32)
-
-    def _keys(self, editor: editing.Editor) -> dict[Rounding, str]:
-        """Receive the keys. A loop's body also returns those of the next iteration."""
-        if editor.caller is not None:
-            keys = {kind: editor.add_argument(tf.int32) for kind in (Rounding.SHARED_SEED, Rounding.OWN_SEED)}
-            for key in keys.values() if editor.is_loop_body else ():
-                editor.add_result(editor.add("AddV2", [key, self._number(editor)], T=tf.int32), tf.int32)
-            return keys
-        vector, replica = editor.add_argument(tf.int32), editor.constant(0, tf.int32, name=markers.INDEX_NAME)
-        own = editor.add("AddV2", [replica, editor.constant(1, tf.int32)], T=tf.int32)
-        attributes = {"Tparams": tf.int32, "Tindices": tf.int32, "validate_indices": True}
-        positions = {Rounding.SHARED_SEED: editor.constant(0, tf.int32), Rounding.OWN_SEED: own}
-        return {kind: editor.add("Gather", [vector, position], **attributes) for kind, position in positions.items()}
+        from_host = {value: hand_down.placeholder(editor, value) for value in hand_down.Value}
+        rounded, in_range = {}, {}
+        for node in filter(_needs_rounding, editor.nodes):
+            key = _KEYS.get(self._rounding(editor, node))
+            kernel = self._kernel(node, stochastic=key is not None)
+            for value in _unrounded(node):
+                if key or self._tally or (_is_large(node) and _compat.casts_float16_slowly()):
+                    keys = [from_host[key], editor.constant(next(self._numbers), tf.int32)] if key else []
+                    outputs = _run(editor, kernel, [value, *keys], node)
+                    rounded[value] = in_range[value] = self._counted(editor, node, from_host, *outputs)
+                else:
+                    in_range[value], rounded[value] = self._to_nearest(editor, node, value, kernel)
+        editor.redirect(rounded, [node for node in editor.nodes if not _is_cast_to_half(node)])
+        editor.redirect(in_range, filter(_is_cast_to_half, editor.nodes))
+        editing.drop_unused(editor.function)
 
     def _rounding(self, editor: editing.Editor, node: Any) -> Rounding:
         return self._behaviour.rounding(
@@ -141,13 +151,31 @@ class _IpuRounding:
             all_reduce=op_kinds.is_all_reduce(node) or bool(notes.get(node, notes.ALL_REDUCE)),
         )
 
-    def _rounded(self, editor: editing.Editor, node: Any, value: str, key: str | None, handle: str) -> str:
+    def _kernel(self, node: Any, *, stochastic: bool) -> Kernel:
         overflow = math.nan if self._behaviour.nanoo else LARGEST
         infinity = math.nan if node.op in op_kinds.DIVIDING else overflow if node.op in op_kinds.EXPLODING else math.inf
-        kernel = Kernel(overflow, infinity, stochastic=key is not None, counts=self._tally is not None)
-        result, *counts = _launch(editor, kernel, [value, key, self._number(editor)] if key else [value], node)
+        return Kernel(overflow, infinity, stochastic, counts=self._tally is not None)
+
+    def _to_nearest(self, editor: editing.Editor, node: Any, value: str, kernel: Kernel) -> tuple[str, str]:
+        """Do what the kernel does, in plain ops. Return what a cast to float16 may take, and the rounded value."""
+        if node.op in op_kinds.BOUNDED:
+            return value, _nearest(editor, node, value)
+        if not self._behaviour.nanoo:
+            saturated = _saturated(editor, node, value, kernel.infinity)
+            return saturated, _nearest(editor, node, saturated)
+        rounded = _nearest(editor, node, value)
+        result = _nan_if_infinite(editor, node, rounded, rounded)
+        if math.isinf(kernel.infinity):
+            was_infinite = _add(editor, node, "IsInf", value)
+            result = _add(editor, node, "SelectV2", was_infinite, value, result)
+        return result, result
+
+    def _counted(
+        self, editor: editing.Editor, node: Any, from_host: dict[hand_down.Value, str], result: str, *counts: str
+    ) -> str:
         if self._tally is None:
             return result
         row = editor.constant([[self._tally.row(notes.get(node, notes.PLACE), *notes.origin(node))]], tf.int32)
-        counted = editor.add("ResourceScatterNdAdd", [handle, row, *counts], T=tf.int64, Tindices=tf.int32)
-        return editor.after(counted, result, tf.float32, node)
+        inputs = [from_host[hand_down.Value.TALLY], row, *counts]
+        added = editor.add("ResourceScatterNdAdd", inputs, T=tf.int64, Tindices=tf.int32)
+        return editor.after(added, result, tf.float32, node)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from typing import NamedTuple
 
 import tensorflow as tf
 
+from ipu_optim.cpu import _compat
 from ipu_optim.cpu._engine.passes.library import Library
 from ipu_optim.device.arithmetic import LARGEST, OVERFLOW
 
@@ -59,6 +61,16 @@ def function_of(kernel: Kernel) -> Library:
 
 
 @functools.lru_cache(maxsize=None)
+def as_op(kernel: Kernel) -> Library:
+    """Return a function to be used as an op. A copy of it for each result would take far longer to prepare."""
+    helper = function_of(kernel)
+    function = copy.deepcopy(helper.functions[helper.main])
+    function.signature.name += "_op"
+    _compat.as_op(function)
+    return Library({function.signature.name: function}, function.signature.name)
+
+
+@functools.lru_cache(maxsize=None)
 def in_few_ops() -> Library:
     """Return what `Kernel()` does, but for the sign of zero, in ops that are quick without XLA."""
 
@@ -90,7 +102,7 @@ def _up_or_down(size: tf.Tensor, noise: tf.Tensor) -> tf.Tensor:
 def _noise(x: tf.Tensor, key: tf.Tensor, site: tf.Tensor) -> tf.Tensor:
     """Return random bits for each element, as a hash of its position. The order of ops cannot change them."""
     positions = tf.reshape(tf.range(tf.size(x)), tf.shape(x))
-    return _high_bits(_scrambled(positions * 0x61C88647 + _scrambled(_scrambled(key) + site)), _DROPPED)
+    return _high_bits(_scrambled(positions * 0x61C88647 + key * site), _DROPPED)
 
 
 def _scrambled(value: tf.Tensor) -> tf.Tensor:

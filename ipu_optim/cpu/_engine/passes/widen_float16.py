@@ -18,6 +18,7 @@ from ipu_optim.cpu._engine import notes
 from ipu_optim.cpu._engine.passes import editing, op_kinds
 from ipu_optim.cpu._engine.passes.library import Library
 from ipu_optim.cpu._engine.passes.op_kinds import FLOAT, HALF
+from ipu_optim.device.arithmetic import LARGEST
 
 
 def run(library: Library, *, collectives: bool = False) -> Library:
@@ -58,6 +59,18 @@ def _widen(editor: editing.Editor, *, collectives: bool) -> None:
         if argument.type == HALF:
             argument.type = FLOAT
     editor.redirect(_without_idle_casts(editor, widened), editor.function.node_def)
+    for node in editor.nodes:
+        if node.name in widened and node.op in op_kinds.FROM_LOWEST | op_kinds.FROM_HIGHEST:
+            _keep_limit(editor, node)
+
+
+def _keep_limit(editor: editing.Editor, node: Any) -> None:
+    """Give float16's limit where the op would now give float32's, as for an empty segment."""
+    (value, _), *_ = op_kinds.outputs(node)
+    op, limit = ("Maximum", -LARGEST) if node.op in op_kinds.FROM_LOWEST else ("Minimum", LARGEST)
+    users = [each for each in editor.function.node_def if value in each.input]
+    limited = editor.add(op, [value, editor.constant(limit, tf.float32)], node, T=tf.float32)
+    editor.redirect({value: limited}, users)
 
 
 def _halves(values: Any) -> list[str]:
