@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 import wrapt
 
 _RANDOM = np.random.RandomState(0)
@@ -19,7 +20,6 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 def install(examples: int) -> None:
     """Give MNIST and IMDB so many examples and CIFAR-10 an eighth, and refuse Python's sockets any other host."""
     import keras
-    import tensorflow as tf
 
     sys.addaudithook(_refuse_other_hosts)
     loaders = {
@@ -35,6 +35,8 @@ def install(examples: int) -> None:
     untrained = resnet.ResNet50
     resnet.ResNet50 = lambda **options: untrained(**{**options, "weights": None})  # type: ignore[attr-defined]
     wrapt.register_post_import_hook(lambda qm9: setattr(qm9, "load_data", _molecules), "spektral.datasets.qm9")
+    cifar10 = functools.partial(_as_tensorflow_dataset, loaders["cifar10"])
+    wrapt.register_post_import_hook(lambda tfds: setattr(tfds, "load", cifar10), "tensorflow_datasets")
     Path("generated.png").write_bytes(tf.io.encode_png(_RANDOM.randint(256, size=(32, 32, 3), dtype="uint8")).numpy())
     versions = types.SimpleNamespace(TENSORFLOW_VERSION=tf.__version__, KERAS_VERSION=keras.__version__)
     sys.modules["ipu_tensorflow_addons.util._dependency_versions"] = versions  # type: ignore[assignment]
@@ -57,6 +59,14 @@ def _images(count: int, shape: tuple[int, ...], label_shape: tuple[int, ...]) ->
     images[_RANDOM.randint(8, size=images.shape, dtype="uint8") > 0] = 0
     labels = _RANDOM.randint(10, size=(count, *label_shape), dtype="uint8")
     return (images, labels), (images, labels)
+
+
+def _as_tensorflow_dataset(load: Any, name: str, split: str, **_: Any) -> Any:
+    """Return a data set and its description, as `tensorflow_datasets.load` does."""
+    (images, labels), _test = load()
+    splits, label = {split: types.SimpleNamespace(num_examples=len(images))}, types.SimpleNamespace(num_classes=10)
+    info = types.SimpleNamespace(splits=splits, features={"label": label}, supervised_keys=("image", "label"))
+    return tf.data.Dataset.from_tensor_slices((images, labels.ravel().astype("int64"))), info
 
 
 def _reviews(count: int, num_words: int) -> Any:

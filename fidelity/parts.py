@@ -79,9 +79,9 @@ PARTS = {
             "examples/nlp/bert/tensorflow2/run_pretraining.py --config tests/pretrain_tiny_test.json "
             "--generated-dataset true --total-num-train-samples 48",
             "examples/vision/cnns/tensorflow2/train.py --config resnet8_test --synthetic-data host "
-            "--weight-updates-per-epoch 4",
+            "--dataset-path . --weight-updates-per-epoch 4",
             "examples/vision/efficientdet/tensorflow2/ipu_inference.py --model-name efficientdet-d0 --random-weights "
-            "--micro-batch-size 1 --image-size 128 --num-repeats 1 --benchmark-repeats 1 --onchip-nms false",
+            "--micro-batch-size 1 --image-size 128 --num-repeats 2 --benchmark-repeats 1 --onchip-nms false",
             "examples/vision/neural_image_fields/tensorflow2/train_nif.py --input generated.png --epochs 1 "
             "--train-samples 2048 --disable-psnr",
             "examples/vision/unet_medical/tensorflow2/main.py --nb-ipus-per-replica 1 --infer --host-generated-data "
