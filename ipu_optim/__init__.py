@@ -13,9 +13,9 @@ from typing import Any
 
 from ipu_optim.backend import api as _api
 from ipu_optim.backend import backend, install
-from ipu_optim.errors import BackendError, ConfigError, ConfigWarning, IpuWarning, WorkerError
+from ipu_optim.errors import BackendError, ConfigError, ConfigWarning, IpuWarning, RestoreError, WorkerError
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 _FACTORIES = (
     *("adafactor", "adagrad", "adam", "adaml", "adamw", "lamb", "lars", "lion", "muon", "nadam", "rmsprop"),
@@ -37,6 +37,7 @@ __all__ = [
     "ConfigError",
     "ConfigWarning",
     "IpuWarning",
+    "RestoreError",
     "WorkerError",
     "backend",
     "install",

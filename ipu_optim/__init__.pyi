@@ -11,6 +11,7 @@ from ipu_optim.errors import BackendError as BackendError
 from ipu_optim.errors import ConfigError as ConfigError
 from ipu_optim.errors import ConfigWarning as ConfigWarning
 from ipu_optim.errors import IpuWarning as IpuWarning
+from ipu_optim.errors import RestoreError as RestoreError
 from ipu_optim.errors import WorkerError as WorkerError
 from ipu_optim.factory import OptimizerFunction as OptimizerFunction
 from ipu_optim.planning import plan as plan

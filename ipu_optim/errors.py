@@ -8,7 +8,7 @@ from typing import Any, Iterable, Sequence
 
 from ipu_optim import passwords
 
-_LONGEST_WORD, _LONGEST_MESSAGE = 300, 1500
+_LONGEST_WORD, _LONGEST_MESSAGE, _MOST_PROBLEMS = 300, 1500, 12
 
 
 class ConfigError(ValueError):
@@ -32,6 +32,12 @@ class ConfigError(ValueError):
     def __reduce__(self) -> tuple[Any, ...]:
         """Leave the value behind, since a function or a tensor could not be pickled."""
         return type(self), self.args, {**vars(self), "value": None}
+
+
+class RestoreError(RuntimeError):
+    """Saved state does not fit the optimizer, and none of it was loaded. The message says what differs, and the fix."""
+
+    ag_pass_through = True
 
 
 class BackendError(RuntimeError):
@@ -63,6 +69,12 @@ def shortened(message: str) -> str:
 
     words = re.sub(r"\S+", lambda word: cut(word[0], _LONGEST_WORD), printable(message))
     return cut(words, _LONGEST_MESSAGE)
+
+
+def does_not_fit(subject: str, problems: Sequence[str], fix: str) -> str:
+    more = [f"and {len(problems) - _MOST_PROBLEMS} more"] if len(problems) > _MOST_PROBLEMS else []
+    lines = "".join(f"  {problem}\n" for problem in [*problems[:_MOST_PROBLEMS], *more])
+    return f"{subject} does not fit:\n{lines}{fix}"
 
 
 def listed(names: Sequence[str], most: int) -> str:

@@ -8,12 +8,13 @@ from typing import Any, Iterator, Mapping
 
 import tensorflow as tf
 
-from ipu_optim import schema
+from ipu_optim import _compat, schema
 from ipu_optim.adapters.outputs import check_loss
 from ipu_optim.adapters.v1 import StepOptimizer
 from ipu_optim.backend import api
 from ipu_optim.spec import rate
 from ipu_optim.spec.specification import Spec
+from ipu_optim.state.names import AVERAGE_CHECKSUM
 from ipu_optim.step import handing_out, moving_average
 from ipu_optim.step.state import StateOwner, state_of
 
@@ -54,11 +55,14 @@ class OptimizerFunction(StateOwner):
 
         Micro-batches are summed in float32 and divided once in the update, or kept as a running mean in float16.
         """
+        _compat.watch_owners()  # Layers that the stages make may be gone by the time of the update.
         options = self._options
         dtype = tf.as_dtype(options.gradient_dtype)
         kwargs: dict[str, Any] = {"optimizer_function": self, "gradient_accumulation_dtype": dtype}
         if options.weighted and dtype != tf.float32:  # float16 would round the total of the weights.
-            kwargs["gradient_accumulation_dtype"] = lambda v: tf.float32 if v is self._state.step().carrier else dtype
+            kwargs["gradient_accumulation_dtype"] = lambda v: (
+                tf.float32 if v is self._state.step().token_count_variable else dtype
+            )
         if options.gradient_accumulation_count:
             kwargs["gradient_accumulation_count"] = options.gradient_accumulation_count
         if options.gradient_accumulation_count or options.reduction == "sum" or dtype != tf.float32:
@@ -112,10 +116,17 @@ class OptimizerFunction(StateOwner):
         if not slot:
             raise ValueError("There is no moving average of the weights: set the moving_average option.")
         session = session or tf.compat.v1.get_default_session()
-        pairs = self._state.averages(session and session.graph, slot)
-        in_place = handing_out.is_handed_out(self._state.scalars.get(handing_out.CHECKSUM), session)
-        with contextlib.nullcontext() if in_place else moving_average.swapped_in(pairs, session, slot):
+        state = self._state
+        pairs, checksum = state.averages(session and session.graph, slot), state.scalars.get(AVERAGE_CHECKSUM)
+        if state.lends_averages or handing_out.is_handed_out(checksum, session):
             yield
+            return
+        with handing_out.for_a_while(pairs, slot, checksum, session):
+            state.lends_averages = checksum is None
+            try:
+                yield
+            finally:
+                state.lends_averages = False
 
     def reset(self, session: tf.compat.v1.Session | None = None) -> None:
         """Go back to the state before the first update: step 0, the first loss scale, and empty slots.

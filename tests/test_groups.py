@@ -9,7 +9,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ipu_optim
-from ipu_optim import ConfigError, ConfigWarning, adam, adamw, sgd, sgdm
+from ipu_optim import ConfigError, adam, adamw, sgd, sgdm
 from ipu_optim.step.state import state_of
 from ipu_optim.verification import reference
 from tests import registered
@@ -145,12 +145,7 @@ def test_a_restored_run_goes_on_as_an_unbroken_one_however_it_is_regrouped(tmp_p
 
     function, variables = adam(0.1, groups=after), weights()
     steps(function, variables, range(built))
-    checkpoint = tf.train.Checkpoint(optimizer=function, weights=variables)
-    if built and not after:
-        with pytest.warns(ConfigWarning, match="bias correction"):
-            checkpoint.read(path).expect_partial()
-    else:
-        checkpoint.read(path).expect_partial()
+    tf.train.Checkpoint(optimizer=function, weights=variables).read(path).assert_consumed()
     assert_allclose(steps(function, variables, range(2, 6)), right, atol=1e-6)
 
 
@@ -173,16 +168,42 @@ def test_so_does_one_that_a_saver_restores(tmp_path, before, after):
     assert_allclose(run(after, range(2, 6), restore=True), right, atol=1e-6)
 
 
-def test_a_group_that_changes_its_algorithm_leaves_the_others_their_state(tmp_path):
+@pytest.mark.parametrize("other", ["sgdm", "lamb"])
+def test_a_group_that_changes_its_algorithm_is_refused(other, tmp_path):
     function, variables = adam(0.1), weights()
     steps(function, variables, range(2))
     path = tf.train.Checkpoint(optimizer=function, weights=variables).write(str(tmp_path / "state"))
-    middle, right = variables[0].numpy(), steps(function, variables, range(2, 6))
-    function, variables = adam(0.1, groups=[{"match": "w0", "optimizer": "sgdm"}]), weights()
-    with pytest.warns(ConfigWarning, match=r"is of adam, .* is adam\+sgdm"):
-        tf.train.Checkpoint(optimizer=function, weights=variables).read(path).expect_partial()
-    right[0] = reference.trained("sgdm", middle, [(0.1, g) for g in GRADIENTS[0, 2:]])
-    assert_allclose(steps(function, variables, range(2, 6)), right, atol=1e-6)
+    function = adam(0.1, groups=[{"match": "w0", "optimizer": other}])
+    with pytest.raises(ipu_optim.RestoreError, match=f"w0 was trained by adam, and is now by {other}"):
+        tf.train.Checkpoint(optimizer=function, weights=weights()).read(path)
+
+
+def test_a_saver_refuses_to_give_weights_of_different_ages_one_bias_correction(tmp_path):
+    def run(groups, restore):
+        with tf.Graph().as_default(), v1.Session() as session:
+            update = adam(0.1, groups=groups).optimizer().apply_gradients(zip(tf.unstack(GRADIENTS[:, 0]), weights()))
+            saver, path = v1.train.Saver(), str(tmp_path / "state")
+            saver.restore(session, path) if restore else session.run(v1.global_variables_initializer())
+            session.run(update)
+            saver.save(session, path)
+
+    run([{"match": "w0", "start_step": 3}, {"match": "w1|w2"}], restore=False)
+    run([{"match": "w0", "start_step": 3}, {"match": "w1"}, {"match": "w2"}], restore=True)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="trained for different numbers of steps"):
+        run([{"match": "w0|w1"}, {"match": "w2"}], restore=True)
+
+
+@pytest.mark.representatives(2)
+def test_a_group_adds_no_ops_for_each_weight(factory):
+    def ops(count, groups):
+        with tf.Graph().as_default() as graph:
+            pairs = [(tf.ones([2, 2]), tf.Variable(tf.ones([2, 2]), name=f"w{number}")) for number in range(count)]
+            update = factory(0.1, groups=groups).optimizer().apply_gradients(pairs)
+            used = v1.graph_util.extract_sub_graph(graph.as_graph_def(), [update.name])
+            return len(used.node) + sum(len(function.node_def) for function in used.library.function)
+
+    group = [{"match": "w"}]
+    assert ops(6, group) - ops(2, group) == ops(6, []) - ops(2, [])
 
 
 def test_the_names_under_which_groups_are_stored():
@@ -194,6 +215,10 @@ def test_the_names_under_which_groups_are_stored():
         "learning_rate/head",
         "gradient_norm/head",
     ]
+    with tf.Graph().as_default(), v1.name_scope("outer"):
+        adam(0.1, groups=[{"match": "w"}]).optimizer().apply_gradients(zip(tf.unstack(INITIAL), weights()))
+        names = {variable.name for variable in v1.global_variables() if "beta1" in variable.name}
+    assert names == {f"outer/w{number}/beta1_power.per_weight:0" for number in range(3)}
 
 
 def test_groups_are_part_of_the_value():

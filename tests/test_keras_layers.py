@@ -201,6 +201,7 @@ def test_gc_freeze_after_the_watch_began_is_not_refused():
         import gc, tensorflow as tf, ipu_optim
         tf.keras.layers.Dense(1)
         function, weight = ipu_optim.sgd(1), tf.Variable(0.0)
+        function.pipeline_kwargs
         gc.freeze()
         function.optimizer().minimize(lambda: weight * 1)
         print(weight.numpy())

@@ -41,13 +41,6 @@ def autocast():
     return half.kernel
 
 
-def position():
-    try:
-        return importlib.import_module("tensorflow.python.checkpoint.restore").CheckpointPosition(None, 0)
-    except ImportError:
-        return importlib.import_module("tensorflow.python.training.tracking.base").CheckpointPosition(None, 0)
-
-
 def tracked():
     parent = _compat.Trackable()
     _compat.track(parent, "child", _compat.Trackable())
@@ -109,8 +102,8 @@ OWNERS = {
     ),
     "_replicas_to_aggregate": lambda: v1.train.SyncReplicasOptimizer(v1.train.AdamOptimizer(), 1),
     "_track_trackable _checkpoint_dependencies _lookup_dependency _deferred_dependencies "
-    "_handle_deferred_dependencies": tracked,
-    "_proto_id": position,
+    "_handle_deferred_dependencies _maybe_initialize_trackable _update_uid": tracked,
+    **({"_trackable_children": tracked} if tf.__version__ != "2.6.3" else {}),
     "_UnreadVariable": lambda: importlib.import_module("tensorflow.python.ops.resource_variable_ops"),
     "_VARSTORE_KEY": lambda: importlib.import_module("tensorflow.python.ops.variable_scope"),
     "_summary_state": lambda: importlib.import_module("tensorflow.python.ops.summary_ops_v2"),
@@ -151,7 +144,9 @@ def test_a_private_name_is_still_there(names):
 
 
 def test_every_private_name_is_listed_above():
-    listed = {name for names in (*OWNERS, *KERAS_2, *LATER_KERAS_2, *KERAS_3) for name in names.split()}
+    listed = {
+        name for names in (*OWNERS, *KERAS_2, *LATER_KERAS_2, *KERAS_3, "_trackable_children") for name in names.split()
+    }
     assert len(foreign_names(INSIDE)) > 10
     assert foreign_names(INSIDE) - listed == set()
 

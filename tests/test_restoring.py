@@ -8,7 +8,8 @@ import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose
 
-from ipu_optim import ConfigWarning, adam, adamw, rmsprop, sgd, sgdm
+from ipu_optim import RestoreError, adam, adamw, rmsprop, schedule_free_adamw, sgd, sgdm
+from ipu_optim.verification import reference
 from tests.keras_optimizer.networks import fit, network
 from tests.test_sharing import Loop, looping
 
@@ -50,48 +51,84 @@ def test_another_count_inside_a_window(count, after, right, style, tmp_path):
     assert_allclose(resumed(first, [1, 2, 3], second, after, tmp_path, style), right, rtol=1e-6)
 
 
-def test_a_window_that_cannot_go_on_is_reported(tmp_path):
-    with pytest.warns(ConfigWarning, match="3 micro-batches .* gradient_accumulation_count is now unset"):
-        assert resumed(sgd(1, gradient_accumulation_count=4), [9] * 3, sgd(1), [1], tmp_path) == -1
+def test_a_window_that_cannot_go_on_is_refused(tmp_path):
+    with pytest.raises(RestoreError, match=r"3 micro-batches .* gradient_accumulation_count is now unset"):
+        resumed(sgd(1, gradient_accumulation_count=4), [9] * 3, sgd(1), [1], tmp_path)
     weighted = sgd(1, gradient_accumulation_count=2, outputs=("loss", "weight"))
-    with pytest.warns(ConfigWarning, match="outputs now has no 'weight'"):
-        assert resumed(weighted, [9], sgd(1, gradient_accumulation_count=2), [1, 1], tmp_path, weight=tf.identity) == -1
+    with pytest.raises(RestoreError, match="outputs now has no 'weight'"):
+        resumed(weighted, [9], sgd(1, gradient_accumulation_count=2), [1, 1], tmp_path, weight=tf.identity)
 
 
-def test_another_algorithms_state_is_not_loaded(tmp_path):
-    function = adam(lambda step: 1 / (1 + step))
-    with pytest.warns(ConfigWarning, match="state of sgdm, but this optimizer is adam"):
-        assert_allclose(resumed(sgdm(1), [1, 1], function, [1], tmp_path), -2.9 - 1, rtol=1e-4)
-    assert function.metrics["applied_steps"].numpy() == 1
+def test_a_refused_checkpoint_changes_nothing(tmp_path):
+    saved, weight, first, function = tf.Variable(0.0), tf.Variable(5.0), sgdm(1), adam(1)
+    Loop("eager").build(first, [saved])(1)
+    path = tf.train.Checkpoint(w=saved, optimizer=first).write(str(tmp_path / "state"))
+    with pytest.raises(RestoreError, match=r"(?s)was sgdm, and is now adam.*leave the optimizer out"):
+        tf.train.Checkpoint(w=weight, optimizer=function).read(path)
+    assert (weight.numpy(), function.metrics["applied_steps"].numpy()) == (5, 0)
+
+
+@pytest.mark.parametrize(("old", "new"), [("float32", "float16"), ("float16", "float32")])
+def test_another_gradient_dtype_inside_a_window(old, new, tmp_path):
+    first, second = (sgd(1, gradient_accumulation_count=3, gradient_dtype=dtype) for dtype in (old, new))
+    assert resumed(first, [1, 2], second, [6], tmp_path) == -3
+
+
+@pytest.mark.parametrize(("old", "new"), [("float32", "float16"), ("float16", "bfloat16"), ("float16", "float32")])
+def test_another_state_dtype(old, new, tmp_path):
+    first, second = (adam(1, epsilon=1e-6, state_dtype=dtype) for dtype in (old, new))
+    right = reference.trained("adam", 0, [(1, gradient) for gradient in (10, 30, -20)])
+    assert_allclose(resumed(first, [10, 30], second, [-20], tmp_path), right, rtol=3e-3)
+
+
+@pytest.mark.parametrize("function", [lambda: schedule_free_adamw(1, beta1=0.5), lambda: sgd(1, moving_average=0.5)])
+def test_what_is_saved_inside_averaged_weights_gives_the_average_and_does_not_resume(function, tmp_path):
+    weight, loaded, first = tf.Variable(0.0), tf.Variable(0.0), function()
+    list(map(Loop("eager").build(first, [weight]), [1, 1, 1]))
+    with first.averaged_weights():
+        average, path = weight.numpy(), tf.train.Checkpoint(w=weight, optimizer=first).write(str(tmp_path / "state"))
+    with pytest.raises(RestoreError, match=r"saved inside averaged_weights\(\)"):
+        tf.train.Checkpoint(w=loaded, optimizer=function()).read(path)
+    tf.train.Checkpoint(w=loaded).read(path).expect_partial()
+    assert loaded.numpy() == average != weight.numpy()
+
+
+def test_a_saver_inside_averaged_weights_saves_a_run_that_stands_at_its_average(tmp_path):
+    with looping("graph") as loop:
+        weight, function = tf.Variable(0.0), schedule_free_adamw(1, beta1=0.5)
+        update, saver = loop.build(function, [weight]), v1.train.Saver()
+        loop.start()
+        list(map(update, [1, 1, 1]))
+        with function.averaged_weights():
+            path = saver.save(loop.session, str(tmp_path / "state"))
+        saver.restore(loop.session, path)
+        with function.averaged_weights():
+            assert_allclose(loop.read([weight]), [-2], rtol=1e-4)
 
 
 def test_the_algorithm_of_a_format_1_checkpoint_is_told_by_its_slots():
     function, weights = adam(1), [tf.Variable(np.zeros(2, dtype)) for dtype in (np.float16, np.float32)]
-    with pytest.warns(ConfigWarning, match="state of lars or sgdm, but this optimizer is adam"):
+    with pytest.raises(RestoreError, match="it has momentum for Variable, where adam keeps m, v"):
         checkpoint = tf.train.Checkpoint(weights=weights, optimizer=function)
         checkpoint.read(str(RELEASED / "checkpoint_weighted" / "state")).expect_partial()
     assert function.metrics["applied_steps"].numpy() == 0
 
 
 def test_an_algorithm_with_the_same_slots_goes_on(tmp_path):
-    with pytest.warns(ConfigWarning, match="is adam's. This optimizer is adamw"):
-        ours = resumed(adam(1), [1, 3], adamw(1), [-2], tmp_path)
+    ours = resumed(adam(1), [1, 3], adamw(1), [-2], tmp_path)
     weight = tf.Variable(0.0)
     list(map(Loop("eager").build(adam(1), [weight]), [1, 3, -2]))
     assert_allclose(ours, weight.numpy(), rtol=1e-6)
 
 
-def test_another_algorithms_state_is_not_loaded_into_keras(tmp_path):
+def test_another_algorithms_state_is_refused_into_keras(tmp_path):
     def checkpoint(model):
         return tf.train.Checkpoint(model=model, optimizer=model.optimizer)
 
-    first, second, fresh = (network(factory(0.1).keras_optimizer()) for factory in (sgdm, adam, adam))
+    first, second = (network(factory(0.1).keras_optimizer()) for factory in (sgdm, adam))
     fit(first)
-    with pytest.warns(ConfigWarning, match="state of sgdm, but this optimizer is adam"):
-        checkpoint(second).read(checkpoint(first).write(str(tmp_path / "state"))).expect_partial()
-    fresh.set_weights(first.get_weights())
-    assert_allclose(fit(second), fit(fresh), atol=1e-6)
-    assert int(second.optimizer.iterations) == 4
+    with pytest.raises(RestoreError, match="was sgdm, and is now adam"):
+        checkpoint(second).read(checkpoint(first).write(str(tmp_path / "state")))
 
 
 def test_tensorflow_finds_nothing_unused_in_a_checkpoint_that_fits(tmp_path, caplog):
@@ -110,7 +147,7 @@ def test_tensorflow_finds_nothing_unused_in_a_checkpoint_that_fits(tmp_path, cap
 @pytest.mark.parametrize("labelled", [True, False])
 def test_a_slot_of_the_same_name_does_not_make_the_same_algorithm(labelled, tmp_path):
     function, weights = rmsprop(1, momentum=0.9), [tf.Variable(np.zeros(2, dtype)) for dtype in ("f2", "f4")]
-    with pytest.warns(ConfigWarning, match="sgdm, but this optimizer is rmsprop"):
+    with pytest.raises(RestoreError, match=r"was sgdm, and is now rmsprop|rmsprop keeps momentum, rms"):
         if labelled:
             resumed(sgdm(1), [1], function, [], tmp_path)
         else:
@@ -119,12 +156,12 @@ def test_a_slot_of_the_same_name_does_not_make_the_same_algorithm(labelled, tmp_
     assert function.metrics["applied_steps"].numpy() == 0
 
 
-def test_a_second_models_unfinished_window_is_reported(tmp_path):
+def test_a_second_models_unfinished_window_is_refused(tmp_path):
     a, b, function, loop = tf.Variable(0.0), tf.Variable(0.0), sgd(1, gradient_accumulation_count=2), Loop("eager")
     for weight in a, a, b:
         loop.build(function, [weight])(1)
     path = tf.train.Checkpoint(a=a, b=b, optimizer=function).write(str(tmp_path / "state"))
-    with pytest.warns(ConfigWarning, match="1 micro-batches .* is now unset"):
+    with pytest.raises(RestoreError, match=r"1 micro-batches .* is now unset"):
         tf.train.Checkpoint(a=a, b=b, optimizer=sgd(1)).read(path).expect_partial()
 
 

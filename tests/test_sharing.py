@@ -9,7 +9,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose
 
 import ipu_optim
-from ipu_optim import ConfigWarning, adam, sgd, sgdm
+from ipu_optim import RestoreError, adam, sgd, sgdm
 from ipu_optim._compat.keras import keras
 from ipu_optim.verification import reference
 from tests import registered
@@ -136,16 +136,12 @@ def test_two_heads_share_a_window(style, order):
     assert loop.read([a, b]) == [-3, -3]
 
 
-def test_two_heads_in_a_graph_lose_nothing_and_warn():
+def test_two_heads_that_take_turns_in_a_graph_are_refused():
     with looping("graph") as loop:
         function, (a, b) = sgd(1, gradient_accumulation_count=2), weights("ab")
-        first = loop.build(function, [a], idle=[b])
-        with pytest.warns(ConfigWarning, match="Weights such as b join .* zeros"):
-            second = loop.build(function, [b], idle=[a])
-        loop.start()
-        for update in [first, second, second, first, first, second]:
-            update(2)
-        assert loop.read([a, b]) == [-3, -3]
+        loop.build(function, [a], idle=[b])
+        with pytest.raises(ipu_optim.ConfigError, match=r"b has a gradient here, and had None .* zeros"):
+            loop.build(function, [b], idle=[a])
 
 
 def test_heads_that_only_a_tape_knows_of_share_their_trunks_window():
@@ -206,11 +202,11 @@ def test_a_weight_that_a_checkpoint_lacks_starts_fresh(tmp_path):
     assert_allclose(loop.read([a2, b2]), [adams([*GRADIENTS, *GRADIENTS[:3]]), adams(GRADIENTS[:3])], rtol=1e-4)
 
 
-def test_restoring_fewer_weights_into_a_built_update_warns(tmp_path):
+def test_restoring_fewer_weights_into_a_built_update_is_refused(tmp_path):
     (a, b), first, second, loop = weights("ab"), adam(1), adam(1), Loop("function")
     loop.build(first, [a])(1), loop.build(second, [a, b])(1)
     path = tf.train.Checkpoint(a=a, b=b, optimizer=first).write(str(tmp_path / "state"))
-    with pytest.warns(ConfigWarning, match="bias correction.* Restore before"):
+    with pytest.raises(RestoreError, match=r"bias correction.* Restore before"):
         tf.train.Checkpoint(a=a, b=b, optimizer=second).read(path).expect_partial()
 
 
@@ -259,12 +255,33 @@ def test_a_latecomer_to_an_optimizer_that_cannot_be_split_is_refused(scratch_reg
         loop.build(function, [a, b])(1)
 
 
-def test_keras_heads_that_a_traced_step_does_not_know_are_reported():
+def test_keras_heads_that_a_traced_step_does_not_know_are_refused_once_left_behind():
     optimizer, (trunk, a, b) = sgd(1.0, gradient_accumulation_count=2).keras_optimizer(), weights("tab")
 
     def traced(head):
         return tf.function(lambda: (optimizer.apply_gradients([(tf.ones([]), trunk), (tf.ones([]), head)]), None)[1])
 
-    traced(a)()
-    with pytest.warns(ConfigWarning, match="Weights such as b join"):
-        traced(b)()
+    first, second = traced(a), traced(b)
+    first(), second(), second()
+    assert [weight.numpy() for weight in (trunk, a, b)] == [-1, -0.5, -0.5]
+    first()
+    with pytest.raises(tf.errors.InvalidArgumentError, match="built without b has closed a window"):
+        second()
+
+
+def test_an_eager_update_takes_a_checkpoint_with_fewer_weights(tmp_path):
+    (a, b), first, second, loop = weights("ab"), adam(1), adam(1), Loop("eager")
+    list(map(loop.build(first, [a]), GRADIENTS))
+    path = tf.train.Checkpoint(a=a, b=b, optimizer=first).write(str(tmp_path / "state"))
+    loop.build(second, [a, b])(5)
+    tf.train.Checkpoint(a=a, b=b, optimizer=second).read(path).assert_consumed()
+    list(map(loop.build(second, [a, b]), GRADIENTS[:3]))
+    assert_allclose(loop.read([a, b]), [adams([*GRADIENTS, *GRADIENTS[:3]]), adams(GRADIENTS[:3])], rtol=1e-4)
+
+
+def test_heads_that_wait_in_one_trace_each_begin_fresh():
+    function, (a, b, c), loop = adam(1, gradient_accumulation_count=2), weights("abc"), Loop("function")
+    for head in a, b, c:
+        update = loop.build(function, [head], idle=[other for other in (a, b, c) if other is not head])
+        list(map(update, [1, 1, 3, 3]))
+    assert_allclose(loop.read([a, b, c]), [adams([1, 3])] * 3, rtol=1e-4)

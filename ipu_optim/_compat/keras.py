@@ -14,6 +14,8 @@ from ipu_optim._compat.stack import Callers
 
 keras = tf.keras
 IS_KERAS_3 = hasattr(keras, "ops")
+HAS_OWN_FORMAT = hasattr(keras.layers.Layer, "save_own_variables")
+"""Whether it has `.keras` and `.weights.h5` files, as Keras 3 and tf-keras do."""
 
 
 def inside(path: str) -> Any:
@@ -66,29 +68,12 @@ def initialize_with_model(variable: tf.Variable) -> None:
             inspect.getmodule(keras.backend.get_value).track_variable(variable)  # type: ignore[union-attr]
 
 
-def model_being_loaded() -> Any:
-    """Return the model that Keras 2 is loading from a SavedModel, if that is the caller.
-
-    It revives the optimizer's variables, and then drops them for a fresh optimizer without handing them over.
-    """
-    return (Callers().locals_of("saved_model.load", "load") or {}).get("model")
-
-
-def saving_without_state() -> bool:
-    """Whether the caller is tf-keras writing a `.keras` file, which passes over optimizers of the older family."""
-    return Callers().locals_of("saving.saving_lib", "save_model") is not None
-
-
-def revived_variables(optimizer: Any, child: str) -> dict[str, tf.Variable]:
-    """Return the variables of one child of an optimizer that a SavedModel revived."""
-    holder = getattr(optimizer, "_hyper", {}).get(child)
-    return {name: v for name, v in vars(holder).items() if isinstance(v, tf.Variable)} if holder else {}
-
-
 def intercept_models(method: str, handler: Callable[..., Any]) -> None:
     """Send a method's calls on every kind of model to `handler(signature, proceed, model, *args, **kwargs)`."""
     in_graph_mode = [cls for cls in keras.Model.__subclasses__() if cls.__module__.endswith("training_v1")]
-    for cls in [keras.Model, *(cls for cls in in_graph_mode if method in vars(cls))]:
+    # Keras 3 compiles no loaded model whose `compile` is not that of the class which defines it.
+    base = next(cls for cls in keras.Model.__mro__ if method in vars(cls)) if method == "compile" else keras.Model
+    for cls in [base, *(cls for cls in in_graph_mode if method in vars(cls))]:
         intercept(cls, method, functools.partial(handler, inspect.signature(getattr(cls, method))))
 
 
@@ -99,16 +84,33 @@ def session() -> Any:
 
 
 def saves_weights_alone(arguments: Mapping[str, Any]) -> bool:
-    """Whether Keras 2's `save_weights` writes HDF5, given these arguments."""
+    """Whether Keras 2's `save_weights` writes its older HDF5, given these arguments."""
+    if HAS_OWN_FORMAT and str(arguments["filepath"]).endswith(".weights.h5"):
+        return False
     named = str(arguments.get("save_format") or "").lower().strip()
     return (
         named in ("h5", "hdf5", "keras") if named else str(arguments["filepath"]).endswith((".h5", ".hdf5", ".keras"))
     )
 
 
+def revived_members(optimizer: Any, child: str) -> dict[str, Any]:
+    """Return the members of one child of an optimizer that a SavedModel revived.
+
+    Keras 2 revives an optimizer's variables, and then compiles the model with a fresh one without handing them over.
+    """
+    holder = getattr(optimizer, "_hyper", {}).get(child)
+    return dict(vars(holder)) if holder else {}
+
+
+def weights_that_may_train(model: Any) -> list[Any]:
+    """Return the weights of a model that train unless they are frozen, in an order which freezing does not change."""
+    attribute = "_trainable_variables" if IS_KERAS_3 else "_trainable_weights"
+    return [weight for layer in model._flatten_layers() for weight in getattr(layer, attribute, ())]
+
+
 def batch_being_trained() -> tf.Tensor | None:
-    """Return the first tensor of the data that a model's `train_step` has, if that is among the callers."""
-    data = (Callers().locals_of("", "(tf__)?train_step") or {}).get("data")
+    """Return the first tensor of the data that a model's `train_step` was given, if that is among the callers."""
+    model, data, *_ = *Callers().arguments_of("(tf__)?train_step"), None, None
     while isinstance(data, (tuple, list, dict)) and data:
         data = next(iter(data.values() if isinstance(data, dict) else data))
-    return data if isinstance(data, tf.Tensor) and data.shape.rank else None
+    return data if isinstance(model, keras.Model) and isinstance(data, tf.Tensor) and data.shape.rank else None

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, ContextManager, Sequence
 
 import tensorflow as tf
 from tensorflow.python.distribute import distribute_utils
 from tensorflow.python.ops import variable_scope
+from tensorflow.python.training import slot_creator
 
 WeightUpdate = Callable[[Any, Any], Any]
 
@@ -31,10 +32,8 @@ class DenseOptimizer(tf.compat.v1.train.Optimizer):
         return self._create_non_slot_variable(initial, name, colocate_with=beside)
 
     def _make_slot(self, weight: tf.Variable, name: str, initial: float, shape: Sequence[int], dtype: Any) -> None:
-        def filled(shape: Any, dtype: Any, **_: Any) -> tf.Tensor:
-            return tf.fill(shape, tf.constant(initial, dtype))
-
-        self._get_or_make_slot_with_initializer(weight, filled, tf.TensorShape(shape), dtype, name, self.get_name())
+        first, shape = _filled_with(initial), tf.TensorShape(shape)
+        self._get_or_make_slot_with_initializer(weight, first, shape, dtype, name, self.get_name())
 
     def _create_slots(self, var_list: Sequence[tf.Variable]) -> None:
         self._create_state(var_list)
@@ -91,9 +90,33 @@ def replace_scalars(optimizer: Any, substitute: Callable[[str, Any], tf.Variable
     optimizer._create_non_slot_variable = create_substitute
 
 
-def forget_variable_names() -> None:
-    """Give the function that is being traced its own `get_variable` store, in which no name is taken yet."""
+def non_slot_variables(optimizer: Any) -> dict[str, tf.Variable]:
+    """Return the state of a version 1 optimizer that is not per weight, by name."""
+    return {name: variable for (name, _), variable in optimizer._non_slot_dict.items()}
+
+
+def create_slot(weight: tf.Variable, name: str, initial: float, shape: Sequence[int], dtype: tf.DType) -> tf.Variable:
+    """Create a variable beside a weight, with the name that an optimizer of this `name` would give it for a `Saver`."""
+    with tf.init_scope():
+        first = _filled_with(initial)
+        return slot_creator.create_slot_with_initializer(weight, first, tf.TensorShape(shape), dtype, name)
+
+
+def _filled_with(value: float) -> Callable[..., tf.Tensor]:
+    def filled(shape: Any, dtype: Any, **_: Any) -> tf.Tensor:
+        return tf.fill(shape, tf.constant(value, dtype))
+
+    return filled
+
+
+def fresh_variable_names() -> ContextManager[Any]:
+    """Give the function that is being traced a `get_variable` store in which no name is taken, and none is reused.
+
+    Under a strategy, weights of one name would otherwise get the same state.
+    """
     tf.compat.v1.get_default_graph().clear_collection(variable_scope._VARSTORE_KEY)
+    unshared = tf.compat.v1.VariableScope(False, tf.compat.v1.get_variable_scope().name, use_resource=True)
+    return tf.compat.v1.variable_scope(unshared, auxiliary_name_scope=False)
 
 
 def unannotated(method: Callable[..., Any]) -> Callable[..., Any]:

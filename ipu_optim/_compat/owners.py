@@ -160,6 +160,3 @@ def _notes_on(variables: Sequence[tf.Variable]) -> list[list[_Note]]:
     owners = [[reference() for reference in members[_LIVING]] for members in plain]
     living = [[_note_of(owner) for owner in each if owner is not None] for each in owners]
     return [notes or list(members.get(_FREED, {}).values()) for notes, members in zip(living, plain)]
-
-
-watch_owners()

@@ -49,10 +49,11 @@ class Callers:
             return tf.get_static_value(values.get(count)), method, sharding is not False
         return None, None, False
 
-    def locals_of(self, module: str, function: str) -> dict[str, Any] | None:
-        """Return the variables of the innermost call whose name matches, in a module whose name ends as given."""
-        frames = self._in(f".*{re.escape(module)}")
-        return next((frame.f_locals for frame in frames if re.fullmatch(function, frame.f_code.co_name)), None)
+    def arguments_of(self, function: str) -> list[Any]:
+        """Return the positional arguments of the innermost call whose name matches, whatever their names are."""
+        for frame in (frame for _, frame in self._frames if re.fullmatch(function, frame.f_code.co_name)):
+            return [frame.f_locals.get(name) for name in frame.f_code.co_varnames[: frame.f_code.co_argcount]]
+        return []
 
     def _in(self, module: str) -> Iterator[FrameType]:
         pattern = re.compile(module)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, ContextManager, Iterator, Sequence
+from typing import Any, Callable, ContextManager, Iterable, Iterator, Sequence
 
 import tensorflow as tf
 from tensorflow.python.framework import ops
@@ -78,7 +78,7 @@ def read_values(variables: Sequence[Any], session: Any = None) -> list[Any]:
     return [variable.numpy() for variable in variables]
 
 
-def load_values(variables: Sequence[Any], values: Sequence[Any], session: Any = None) -> None:
+def load_values(variables: Sequence[Any], values: Iterable[Any], session: Any = None) -> None:
     session = _session_for(session)
     if session:  # Feeding the initializers adds no op, so this works in a finalized graph.
         initializers = [without_keras(variable).initializer for variable in variables]
@@ -116,3 +116,13 @@ def alias(variable: tf.Variable, name: str | None = None, cls: type | None = Non
     if name:
         other._handle_name = f"{name}:0"
     return other
+
+
+def on_the_host(value: Any, name: str) -> tf.Variable:
+    """Create a plain variable on the CPU, in no collection, whatever strategy or function is in scope."""
+
+    def create(next_creator: Callable[..., tf.Variable], **kwargs: Any) -> tf.Variable:
+        return next_creator(**{**kwargs, "collections": []})
+
+    with tf.init_scope(), sole_variable_creator(create), tf.device("/device:CPU:0"), tf.name_scope(""):
+        return alias(tf.Variable(value, trainable=False), name)

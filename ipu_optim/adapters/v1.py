@@ -7,11 +7,11 @@ from typing import Any, Iterable
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.adapters.door import look_around
+from ipu_optim.adapters.context import find_context
 from ipu_optim.step import applying, gradients, variables
-from ipu_optim.step.readings import Supplied
+from ipu_optim.step.context import UpdateContext
+from ipu_optim.step.hyperparameters import Supplied
 from ipu_optim.step.state import OptimizerState
-from ipu_optim.step.surroundings import Surroundings
 
 
 class StepOptimizer(tf.compat.v1.train.Optimizer):
@@ -25,29 +25,29 @@ class StepOptimizer(tf.compat.v1.train.Optimizer):
 
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
         """Return what to differentiate, for programs that take gradients with a tape of their own."""
-        return self._scaled(loss, look_around(self._options))
+        return self._scaled(loss, find_context(self._options))
 
     def compute_gradients(self, loss: Any, var_list: Any = None, *args: Any, **kwargs: Any) -> list[Any]:
-        around = look_around(self._options)
+        context = find_context(self._options)
         var_list = self._options.var_list if var_list is None else var_list
         if callable(loss):
             with tf.GradientTape() as tape:
-                scaled = self._scaled(loss(), around)
+                scaled = self._scaled(loss(), context)
             weights = _some(variables.select(var_list, lambda: variables.unfrozen(tape.watched_variables())))
             pairs = list(zip(tape.gradient(scaled, weights, kwargs.get("grad_loss")), weights))
         else:
             weights = _some(variables.select(var_list, variables.trainable))
             if self._in_pipeline:  # No weight changes meanwhile, and a gate keeps unused gradients alive.
                 kwargs.setdefault("gate_gradients", self.GATE_NONE)
-            pairs = super().compute_gradients(self._scaled(loss, around), weights, *args, **kwargs)
+            pairs = super().compute_gradients(self._scaled(loss, context), weights, *args, **kwargs)
             if self._in_pipeline and var_list is not self._options.var_list:
                 pairs = gradients.without_unused(pairs, self._options)
         self._state.step().used_scales.bind(
             [_compat.unwrap(weight) for gradient, weight in pairs if gradient is not None]
         )
         if self._options.weighted:
-            pairs.append(self._weight_pair(around))
-        if around.synchronous_replicas:
+            pairs.append(self._weight_pair(context))
+        if context.synchronous_replicas:
             if self._in_pipeline or tf.inside_function():
                 raise ValueError(
                     "SyncReplicasOptimizer hands out one token per Session.run, so it cannot work inside a "
@@ -62,24 +62,24 @@ class StepOptimizer(tf.compat.v1.train.Optimizer):
         self, grads_and_vars: Iterable[Any], global_step: Any = None, name: str | None = None
     ) -> tf.Operation:
         with tf.compat.v1.name_scope(name, self.get_name()):
-            step, around = self._state.step(), look_around(self._options, in_pipeline=self._in_pipeline)
-            summed = around.accumulation or around.synchronous_replicas
+            step, context = self._state.step(), find_context(self._options, in_pipeline=self._in_pipeline)
+            summed = context.accumulation or context.synchronous_replicas
             if self._options.weighted and not summed:  # A tape has no such pair, and a wrapper may have unscaled it.
-                others = [pair for pair in grads_and_vars if pair[1] is not step.carrier]
-                grads_and_vars = [*others, self._weight_pair(around)]
+                others = [pair for pair in grads_and_vars if pair[1] is not step.token_count_variable]
+                grads_and_vars = [*others, self._weight_pair(context)]
             if step.changes_loss and not step.has_seen_loss:
                 raise ValueError(
                     "These gradients are of the plain loss, but the step expects them scaled or weighted. Use "
                     "minimize or compute_gradients, or differentiate optimizer.scale_loss(loss)."
                 )
-            return applying.apply_gradients(self._state, grads_and_vars, self._supplied, global_step, around)
+            return applying.apply_gradients(self._state, grads_and_vars, self._supplied, global_step, context)
 
-    def _scaled(self, loss: tf.Tensor, around: Surroundings) -> tf.Tensor:
-        return self._state.step().scale_loss(loss, self._supplied.get("weight"), wrapper_scales=around.wrapper_scales)
+    def _scaled(self, loss: tf.Tensor, context: UpdateContext) -> tf.Tensor:
+        return self._state.step().scale_loss(loss, self._supplied.get("weight"), wrapper_scales=context.wrapper_scales)
 
-    def _weight_pair(self, around: Surroundings) -> tuple[tf.Tensor, tf.Variable]:
+    def _weight_pair(self, context: UpdateContext) -> tuple[tf.Tensor, tf.Variable]:
         weight = tf.reshape(tf.cast(self._supplied["weight"], tf.float32), [])
-        return around.target.as_gradient(weight), self._state.step().carrier
+        return context.target.as_gradient(weight), self._state.step().token_count_variable
 
     def get_slot_names(self) -> list[str]:
         return []  # The function has them, and a checkpoint must meet each only once.

@@ -10,7 +10,8 @@ from ipu_optim.optimizers._shared import decay_of, plus_decay, quotient, tiny_ro
 from ipu_optim.registry import register
 from ipu_optim.schema import Fraction, NonNegative, Positive
 from ipu_optim.spec.changing import ChangingFraction, ChangingNumber
-from ipu_optim.step.moving_average import OFFSET, averaging
+from ipu_optim.state.names import AVERAGE_OFFSET
+from ipu_optim.step.moving_average import averaging
 from ipu_optim.step.rule import Parameter, Scalars, UpdateRule
 
 
@@ -66,7 +67,7 @@ def schedule_free_adamw(
     return UpdateRule(
         "ScheduleFreeAdamW",
         update,
-        {OFFSET: 0.0, "v": 0.0},
+        {AVERAGE_OFFSET: 0.0, "v": 0.0},
         squares=("v",),
         scalars=scalars,
         unfit=tiny_roots(epsilon, "v"),

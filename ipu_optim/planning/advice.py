@@ -10,7 +10,7 @@ from ipu_optim.device.pipelines import Pipeline
 from ipu_optim.planning.inventory import Weight, size_of
 from ipu_optim.planning.results import Plan
 from ipu_optim.planning.units import short
-from ipu_optim.step.update import MASTER
+from ipu_optim.state.names import MASTER
 
 _GOOD_RAMP = 0.9
 

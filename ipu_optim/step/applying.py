@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Sequence
+from typing import Any, Callable, Iterable, Sequence
 
 import tensorflow as tf
 
 from ipu_optim import _compat, replicas, schema
 from ipu_optim.replicas import parameter_servers, strategy
 from ipu_optim.step import accumulation, gradients
-from ipu_optim.step.readings import Supplied
+from ipu_optim.step.context import UpdateContext
+from ipu_optim.step.hyperparameters import Supplied
 from ipu_optim.step.state import OptimizerState
-from ipu_optim.step.step import Setting, Step
-from ipu_optim.step.surroundings import Surroundings
+from ipu_optim.step.step import Placement, Step
 
 
 def apply_gradients(
@@ -20,81 +20,94 @@ def apply_gradients(
     grads_and_vars: Iterable[tuple[Any, Any]],
     supplied: Supplied,
     global_step: tf.Variable | None,
-    around: Surroundings,
+    context: UpdateContext,
 ) -> tf.Operation:
-    step, options, outside = state.step(), state.spec.options, around.accumulation
+    step, options, outside = state.step(), state.spec.options, context.accumulation
     pairs = list(grads_and_vars)
-    given = gradients.collected(pairs, options, step.carrier)
+    given = gradients.collected(pairs, options, step.token_count_variable)
     if outside:
         dtypes = {gradient.dtype for gradient, _ in pairs if gradient is not None}
         accumulation.check_accumulators(options, outside, dtypes)
     else:
         given = given._replace(scale=step.used_scales.take(given.weights))
     count = 1 if outside else options.gradient_accumulation_count or 1
-    synchronous = around.synchronous_replicas
-    engine = replicas.current(around.target, synchronous, given.weights, step.counters.metrics["applied_steps"])
-    if isinstance(engine, parameter_servers.ServerReplicas):
-        _check_parameter_servers(step, supplied, count, bool(synchronous))
-    steps = {id(s): s for s in _steps(step, global_step)}
-    # Synchronous workers wait for their step to advance, so it also counts updates that are skipped.
-    clock = steps.pop(id(global_step)) if synchronous else None
-    setting = Setting(around, engine, list(steps.values()))
+    place = _placement(step, context, given.weights, global_step)
+    if isinstance(place.engine, parameter_servers.ServerReplicas):
+        _check_parameter_servers(step, supplied, count, bool(context.synchronous_replicas))
 
     state.begin_training(given.weights, given.idle)
     call = step.windows.plan(given) if count > 1 else None
     weights = call.weights if call else given.weights
+    keys, is_traced = set(map(id, given.weights)), not tf.executing_eagerly()
+    waiting = [weight for weight in weights if id(weight) not in keys]
 
     def update(tensors: Any) -> tf.Operation:
-        values, total, outputs = tensors
-        ours = given._replace(values=values, total=total[0] if total else None)
-        step.parts_for(weights, around.target, outside)
+        values, token_count, outputs = tensors
+        ours = given._replace(values=values, token_count=token_count[0] if token_count else None)
+        step.parts_for(weights, context.target, outside, waiting)
         step.grouping.check_state_dtypes()
+        state.store().cohorts.note_update(given.weights, weights if is_traced else ())
         if call:
             ours = ours._replace(examples=outputs.pop("examples", None))
-            return step.windows.add(call, ours, around, lambda sums: step.apply(sums, outputs, setting))
+            return step.windows.add(call, ours, context, lambda sums: step.apply(sums, outputs, place))
         with tf.control_dependencies(accumulation.check_count(options, outside) if outside else []):
-            return step.apply(ours._replace(idle=()), outputs, setting)
+            return step.apply(ours._replace(idle=()), outputs, place)
 
-    tensors = given.values, [given.total] if options.weighted else [], dict(supplied)
-    if isinstance(engine, strategy.StrategyReplicas):
-        if outside:
-            raise ValueError(
-                "A pipeline's loop cannot run inside a mirrored strategy. Leave the strategy out: spare IPUs "
-                "become replicas, and ipu_optim.connect() joins processes."
-            )
-        return strategy.update_once(update, tensors, [*weights, *steps.values()])
-    done = update(tensors)
-    if clock is None:
+    done = _once(
+        update, (given.values, [given.token_count] if options.weighted else [], dict(supplied)), weights, place
+    )
+    if not context.synchronous_replicas:
         return done
-    with tf.control_dependencies([done]):
-        return clock.assign_add(1, read_value=False)
+    with tf.control_dependencies([done]):  # Synchronous workers wait for their step, so skipped updates count too.
+        return _compat.unwrap(global_step).assign_add(1, read_value=False)
 
 
 def apply_pending(
-    state: OptimizerState, weights: Sequence[tf.Variable], supplied: Supplied, steps: tf.Variable, around: Surroundings
+    state: OptimizerState,
+    weights: Sequence[tf.Variable],
+    supplied: Supplied,
+    steps: tf.Variable,
+    context: UpdateContext,
 ) -> tf.Operation:
     """Make an update from what the windows of these weights hold, which is less than a full count but not nothing."""
     step = state.step()
-    engine = replicas.current(around.target, None, weights, step.counters.metrics["applied_steps"])
-    call, setting = (
+    call, place = (
         step.windows.plan(gradients.Gradients([], [], None, weights)),
-        Setting(around, engine, _steps(step, steps)),
+        _placement(step, context, weights, steps),
     )
 
     def update(outputs: Supplied) -> tf.Operation:
-        step.parts_for(call.weights, around.target)
-        return step.windows.close(call, lambda sums: step.apply(sums, outputs, setting))
+        step.parts_for(call.weights, context.target)
+        return step.windows.close(call, lambda sums: step.apply(sums, outputs, place))
 
-    if isinstance(engine, strategy.StrategyReplicas):
-        return strategy.update_once(update, dict(supplied), [*call.weights, *setting.global_steps])
-    return update(supplied)
+    return _once(update, dict(supplied), call.weights, place)
 
 
-def _steps(step: Step, global_step: tf.Variable | None) -> list[tf.Variable]:
-    """Return the user's counters of updates, each once."""
-    return list(
-        {id(s): s for s in map(_compat.unwrap, (step.options.global_step, global_step)) if s is not None}.values()
-    )
+def _once(
+    update: Callable[[Any], tf.Operation], tensors: Any, weights: Sequence[tf.Variable], place: Placement
+) -> tf.Operation:
+    """Under a mirrored strategy, all replicas of this process make one update together."""
+    if not isinstance(place.engine, strategy.StrategyReplicas):
+        return update(tensors)
+    if place.context.accumulation:
+        raise ValueError(
+            "A pipeline's loop cannot run inside a mirrored strategy. Leave the strategy out: spare IPUs "
+            "become replicas, and ipu_optim.connect() joins processes."
+        )
+    return strategy.update_once(update, tensors, [*weights, *place.global_steps])
+
+
+def _placement(
+    step: Step, context: UpdateContext, weights: Sequence[tf.Variable], global_step: tf.Variable | None
+) -> Placement:
+    synchronous = context.synchronous_replicas
+    engine = replicas.current(context.target, synchronous, weights, step.counters.metrics["applied_steps"])
+    steps = {
+        id(each): each for each in map(_compat.unwrap, (step.options.global_step, global_step)) if each is not None
+    }
+    if synchronous:
+        del steps[id(_compat.unwrap(global_step))]
+    return Placement(context, engine, list(steps.values()))
 
 
 def _check_parameter_servers(step: Step, supplied: Supplied, count: int, synchronous: bool) -> None:

@@ -8,15 +8,9 @@ import tensorflow as tf
 
 from ipu_optim.spec.changing import Changing
 from ipu_optim.spec.options import Options
-from ipu_optim.step.store import Store
+from ipu_optim.state.names import REPORTS
+from ipu_optim.state.store import Store
 from ipu_optim.targets import Target
-
-_REPORTS = ("learning_rate", "gradient_norm")
-
-
-def is_group_report(name: str) -> bool:
-    """Whether a scalar only tells of a group's last update. Keras stores such names with a dot for the slash."""
-    return name.startswith(tuple(report + mark for report in _REPORTS for mark in "/."))
 
 
 class Counters:
@@ -40,7 +34,7 @@ class Counters:
             self.metrics["consecutive_skipped_steps"] = scalar("consecutive_skipped_steps")
         if dynamic:
             self._finite_streak = scalar("finite_streak")
-        for name in (f"{report}/{group.name}" for group in options.groups if group.name for report in _REPORTS):
+        for name in (f"{report}/{group.name}" for group in options.groups if group.name for report in REPORTS):
             self.metrics[name] = scalar(name, dtype=tf.float32)
 
     def loss_scale(self) -> float | tf.Tensor:

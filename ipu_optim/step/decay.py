@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Sequence
+from typing import Mapping, Sequence
 
 import tensorflow as tf
 
 from ipu_optim.spec.specification import Spec
-from ipu_optim.step import patterns, rule, variables
-from ipu_optim.step.rule import UpdateRule
+from ipu_optim.state import variables
+from ipu_optim.step import patterns
+from ipu_optim.step.rule import Formula, Parameter
 
 
 class Decay:
-    """The decay of one update. `changing` has the present values of the options that change."""
+    """The decay of one update. `scheduled` has the present values of the options that change."""
 
-    def __init__(self, spec: Spec, rate: tf.Tensor, changing: Mapping[str, tf.Tensor]) -> None:
+    def __init__(self, spec: Spec, rate: tf.Tensor, scheduled: Mapping[str, tf.Tensor]) -> None:
         options = self._options = spec.options
-        self._l2 = changing.get("l2_regularization", options.l2_regularization) if options.l2_regularization else None
+        self._l2 = scheduled.get("l2_regularization", options.l2_regularization) if options.l2_regularization else None
         self._coupled = self._share = None
-        decay = changing.get("weight_decay", options.weight_decay)
+        decay = scheduled.get("weight_decay", options.weight_decay)
         if options.weight_decay and options.decouples:
             self._share = rate * decay if options.decay_with_rate else decay
         elif options.weight_decay and not spec.algorithm.decays:
@@ -32,14 +33,19 @@ class Decay:
                 gradient = gradient + factor * tf.cast(weight, tf.float32)
         return gradient
 
-    def decouple(self, optimizer: Any, weights: Sequence[tf.Variable]) -> None:
-        """Take the decoupled share off these weights. Call it once their gradients are ready, before the update."""
-        if self._share is None:
-            return
-        if isinstance(optimizer, UpdateRule):  # Inside its formula, so that a 16-bit weight is rounded only once.
-            rule.amend(optimizer, lambda w, new: new - self._share * w.value if self._concerns(w.name) else new)
-            return
-        for weight in weights:
+    def within(self, formula: Formula) -> Formula:
+        """Return a rule's formula with the decoupled decay inside it, so that a 16-bit weight is rounded only once."""
+
+        def update(w: Parameter, *slots: tf.Tensor) -> Sequence[tf.Tensor]:
+            new = formula.update(w, *slots)
+            decays = isinstance(new, (tuple, list)) and new and self._concerns(w.name)
+            return (new[0] - self._share * w.value, *new[1:]) if decays else new
+
+        return formula if self._share is None else formula._replace(update=update, kernel=None)
+
+    def shrink(self, weights: Sequence[tf.Variable]) -> None:
+        """Take the decoupled decay off these weights, before a stock optimizer's update."""
+        for weight in () if self._share is None else weights:
             if self._concerns(variables.name_of(weight)):
                 weight.assign_sub(self._share * weight.read_value(), read_value=False)
 

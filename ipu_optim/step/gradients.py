@@ -18,7 +18,7 @@ class Gradients(NamedTuple):
     weights: Sequence[tf.Variable]
     values: Sequence[tf.Tensor]
     """Each in float32 or in `gradient_dtype`."""
-    total: tf.Tensor | None
+    token_count: tf.Tensor | None
     """With a `weight` output, the total of those weights."""
     idle: Sequence[tf.Variable] = ()
     """Of a micro-batch, the weights that came with None. Of a window, those of `weights` that may have had none."""
@@ -28,13 +28,15 @@ class Gradients(NamedTuple):
     """How many a micro-batch has, where that is known and may vary."""
 
 
-def collected(grads_and_vars: Iterable[tuple[Any, Any]], options: Options, carrier: tf.Variable | None) -> Gradients:
-    """Keep the weights that train, each once. `carrier` is the variable whose gradient is the total weight."""
+def collected(
+    grads_and_vars: Iterable[tuple[Any, Any]], options: Options, token_count_variable: tf.Variable | None
+) -> Gradients:
+    """Keep the weights that train, each once. The gradient of `token_count_variable` is the `weight` output."""
     pairs = [(gradient, _compat.unwrap(weight)) for gradient, weight in grads_and_vars]
-    total = next((tf.cast(gradient, tf.float32) for gradient, weight in pairs if weight is carrier), None)
+    total = next((tf.cast(gradient, tf.float32) for gradient, weight in pairs if weight is token_count_variable), None)
     if options.weighted and total is None:
         raise ValueError("With a 'weight' output, pass apply_gradients every pair from compute_gradients.")
-    given = [weight for _, weight in pairs if weight is not carrier]
+    given = [weight for _, weight in pairs if weight is not token_count_variable]
     chosen = variables.chosen_among(given, options.var_list)
     sums: dict[int, tf.Tensor] = {}
     uses = collections.Counter(map(id, given))

@@ -9,9 +9,9 @@ import tensorflow as tf
 from ipu_optim.errors import ConfigError
 from ipu_optim.spec.groups import Group
 from ipu_optim.spec.specification import Spec
+from ipu_optim.state.names import AVERAGED_STEPS
+from ipu_optim.state.store import Store
 from ipu_optim.step import patterns, unmatched, variables
-from ipu_optim.step.ages import Ages
-from ipu_optim.step.store import Store
 from ipu_optim.step.update import Update
 from ipu_optim.targets import Target
 
@@ -34,13 +34,11 @@ class Grouping:
         self._weights: dict[int, tf.Variable] = {}
         self._splits: dict[tuple[int, ...], dict[Group | None, list[int]]] = {}
         self._offered: dict[int, tf.Variable] = {}
-        self._group_of: dict[int, Group | None] = {}
-        self.ages = Ages(self._is_grouped)
-        averaged = store.scalar("averaged_steps", dtype=tf.int32) if spec.options.moving_average else None
+        averaged = store.scalar(AVERAGED_STEPS, dtype=tf.int32) if spec.options.moving_average else None
         self.steps = [] if averaged is None else [averaged]
         """The counters that the updates read, and that each applied one must advance."""
         self._updates = {
-            group: Update(spec.of(group), store, self.ages, averaged, f"{group.name or group.key}/" if group else "")
+            group: Update(spec.of(group), store, averaged, group.name or group.key if group else None)
             for group in (None, *self._groups)
         }
 
@@ -49,18 +47,19 @@ class Grouping:
         """All for which an update was built."""
         return list(self._weights.values())
 
-    def parts_for(self, weights: Sequence[tf.Variable], target: Target, *, scales: bool) -> list[Part]:
+    def parts_for(
+        self, weights: Sequence[tf.Variable], idle: Sequence[tf.Variable], target: Target, *, scales: bool
+    ) -> list[Part]:
         """Return the update of each group that has some of these weights, and create its state if need be."""
         key = tuple(map(id, weights))
         if key not in self._splits:
-            self._splits[key] = positions = _positions(weights, self._groups)
-            self._group_of.update((key[i], group) for group in positions for i in positions[group])
+            self._splits[key] = _positions(weights, self._groups)
             self._weights.update(zip(key, weights))
         return [
             Part(
                 group,
                 positions,
-                self._updates[group].function_for([weights[i] for i in positions], target, scales=scales),
+                self._updates[group].function_for([weights[i] for i in positions], idle, target, scales=scales),
             )
             for group, positions in self._splits[key].items()
         ]
@@ -89,11 +88,6 @@ class Grouping:
     def check_state_dtypes(self) -> None:
         for update in self._updates.values():
             update.check_state_dtypes()
-
-    def _is_grouped(self, weight: tf.Variable) -> bool:
-        return (
-            self._group_of[id(weight)] if id(weight) in self._group_of else group_of(weight, self._groups)
-        ) is not None
 
 
 def group_of(weight: tf.Variable, groups: Sequence[Group]) -> Group | None:

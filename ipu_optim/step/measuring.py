@@ -9,7 +9,7 @@ import tensorflow as tf
 from ipu_optim.spec.groups import Group
 from ipu_optim.step import clipping
 from ipu_optim.step.grouping import Part
-from ipu_optim.step.readings import Reading
+from ipu_optim.step.hyperparameters import GroupValues
 from ipu_optim.targets import Target
 
 
@@ -19,33 +19,33 @@ class Measures:
     def __init__(
         self,
         parts: Sequence[Part],
-        readings: Mapping[Group | None, Reading],
+        by_group: Mapping[Group | None, GroupValues],
         values: Sequence[tf.Tensor],
         factor: Any,
         target: Target,
     ) -> None:
         self._values = {part.group: part.pick(values) for part in parts}
-        self._readings, self._factor, self._target = readings, factor, target
+        self._by_group, self._factor, self._target = by_group, factor, target
         self._norms: dict[Group | None, tf.Tensor] = {}
 
     def norm(self) -> tf.Tensor:
-        norms = [self._readings[group].unless_frozen(self._norm_of(group)) for group in self._values]
+        norms = [self._by_group[group].unless_frozen(self._norm_of(group)) for group in self._values]
         return norms[0] if len(norms) == 1 else clipping.norm(tf.stack(norms))
 
     def share_above(self, edge: Any) -> tf.Tensor:
         """Return the share of the elements whose magnitude, as given, is above `edge`."""
         counts, sizes = [], []
         for group, values in self._values.items():
-            counts.append(self._readings[group].unless_frozen(clipping.count_above(values, edge)))
-            sizes.append(self._readings[group].unless_frozen(float(sum(x.shape.num_elements() for x in values))))
+            counts.append(self._by_group[group].unless_frozen(clipping.count_above(values, edge)))
+            sizes.append(self._by_group[group].unless_frozen(float(sum(x.shape.num_elements() for x in values))))
         size = sum(sizes[1:], sizes[0])
         return sum(counts[1:], counts[0]) / (tf.maximum(size, 1.0) if tf.is_tensor(size) else size)
 
     def reports(self) -> dict[str, Any]:
         """Return the rates, and the norms of the groups that have names, as metrics."""
-        reports = {"learning_rate": self._readings[None].rate}
+        reports = {"learning_rate": self._by_group[None].rate}
         for group in (group for group in self._values if group and group.name):
-            reports[f"learning_rate/{group.name}"] = self._readings[group].unless_frozen(self._readings[group].rate)
+            reports[f"learning_rate/{group.name}"] = self._by_group[group].unless_frozen(self._by_group[group].rate)
             reports[f"gradient_norm/{group.name}"] = self._norm_of(group)
         return reports
 

@@ -1,104 +1,100 @@
-"""Holding what a checkpoint has against what an optimizer declares, before anything is loaded."""
+"""Describing an optimizer as the `Layout` that saved state is held against."""
 
 from __future__ import annotations
 
-import re
-import warnings
-from typing import Collection, Iterable
+import functools
+from typing import Callable, Mapping
+
+import numpy as np
+import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.errors import ConfigWarning
-from ipu_optim.spec import catalog
-from ipu_optim.spec.options import Options
+from ipu_optim.errors import ConfigError
+from ipu_optim.spec.groups import Group
 from ipu_optim.spec.specification import Spec
-from ipu_optim.step import building, moving_average, update, windows
-from ipu_optim.step.counters import is_group_report
-from ipu_optim.step.handing_out import CHECKSUM
-from ipu_optim.step.store import PER_WEIGHT
+from ipu_optim.state import names, variables
+from ipu_optim.state.cohorts import Cohort
+from ipu_optim.state.layout import CohortLayout, Layout, SlotLayout, WeightLayout, WindowRole
+from ipu_optim.state.snapshot import Key, Values
+from ipu_optim.state.store import Store
+from ipu_optim.step import building, moving_average
+from ipu_optim.step.grouping import group_of
+from ipu_optim.step.kernels.rule import stored_as_asked
+from ipu_optim.step.rule import formula_of
+
+_Slots = Callable[[tf.Variable], "Mapping[str, SlotLayout] | None"]
 
 
-def algorithm_slots(names: Iterable[str]) -> set[str]:
-    """Leave out the slots that the step keeps for itself."""
-    steps = (update.MASTER, moving_average.SLOT, *windows.SLOTS.values())
-    return {name for name in names if name not in steps and not name.endswith(PER_WEIGHT)}
+def layout_of(
+    spec: Spec, store: Store, restored: Mapping[Key, tf.Variable], role_of: Callable[[tf.Variable], WindowRole | None]
+) -> Layout:
+    options, declared = spec.options, functools.lru_cache(maxsize=None)(functools.partial(_declared, spec))
+    keys = {id(weight): key for key, weight in restored.items()}
+    cohorts = [cohort for cohort in store.cohorts if cohort.is_first or not keys.keys().isdisjoint(cohort.members)]
+    others = {key: weight for cohort in cohorts for key, weight in cohort.members.items() if key not in keys}
+    keys.update({key: ("not in the file", key) for key in others})
 
+    def of_weight(weight: tf.Variable) -> WeightLayout:
+        group = group_of(weight, options.groups)
+        slots, scalars = declared(group)
+        name, algorithm = variables.name_of(weight), spec.of(group).algorithm.name
+        return WeightLayout(name, tuple(weight.shape), algorithm, slots(weight), scalars, bool(group), role_of(weight))
 
-def only_informs(name: str) -> bool:
-    """Whether a scalar comes and goes with options that may change between two parts of a run, such as clipping."""
-    return is_group_report(name) or name in ("gradient_norm", "consecutive_skipped_steps", "finite_streak")
+    def of_cohort(cohort: Cohort) -> CohortLayout:
+        values = {name: scalar.numpy() for name, scalar in cohort.scalars.items()} if tf.executing_eagerly() else None
+        return CohortLayout([keys[key] for key in cohort.members], cohort.is_first, cohort.is_traced, values)
 
-
-def may_be_absent(name: str) -> bool:
-    """Whether zeros can stand for a scalar or a slot. A float32 copy then starts from its weight."""
-    return only_informs(name) or name in (update.MASTER, CHECKSUM, windows.EXAMPLES, windows.EXAMPLES + PER_WEIGHT)
-
-
-def unfit(spec: Spec, saved: _compat.SavedObject, slots: Collection[str]) -> set[str]:
-    """Return the names of the saved scalars and slots that would make the next update wrong, and warn of them."""
-    if _is_foreign(spec, saved, algorithm_slots(slots)):
-        return {*saved.names, *slots}
-    options = spec.options
-    pending = int(sum([*saved.read_all(windows.SEEN), *saved.read_all(windows.SEEN + PER_WEIGHT)]))
-    if pending and (options.gradient_accumulation_count or 1) == 1:
-        change = f"gradient_accumulation_count is now {options.gradient_accumulation_count or 'unset'}"
-    elif pending and options.weighted != (windows.CARRIER in saved.names):
-        change = f"outputs now has {'a' if options.weighted else 'no'} 'weight'"
-    elif pending and (windows.SLOTS["float16"] in slots) != (options.gradient_dtype == "float16"):
-        change = f"gradient_dtype is now {options.gradient_dtype}"
-    else:
-        return set()
-    _warn(
-        f"The checkpoint holds {pending} micro-batches of an unfinished update, which are dropped, since {change}. "
-        "To keep them, finish that update before you change the option."
+    return Layout(
+        spec.algorithm.name,
+        {keys[id(weight)]: of_weight(weight) for weight in (*restored.values(), *others.values())},
+        list(restored),
+        [of_cohort(cohort) for cohort in cohorts],
+        has_slots=bool(declared(None)[0](tf.TensorSpec([1, 1]))),
+        accumulation_count=options.gradient_accumulation_count,
+        gradient_dtype=options.gradient_dtype,
+        counts_tokens=options.weighted,
+        adapts_loss_scale=bool(options.dynamic_scale),
+        average_slot=moving_average.slot_for(spec),
+        takes_back_averages=names.AVERAGE_CHECKSUM in store.scalars,
+        factory_rate=options.learning_rate if isinstance(options.learning_rate, float) else None,
     )
-    return set(windows.NAMES)
 
 
-def _is_foreign(spec: Spec, saved: _compat.SavedObject, theirs: set[str]) -> bool:
-    """Whether another algorithm has saved it, whose state this one cannot take over."""
-    name = spec.algorithm.name
-    if saved.label and saved.label.partition("+")[0] == name:
-        if saved.label != spec.label:
-            _warn(
-                f"The checkpoint is of {saved.label}, and with its groups this optimizer is {spec.label}. A weight "
-                "whose algorithm has changed keeps only the slots that have the same name in both."
-            )
-        return False
-    never_updated = not theirs and not ("applied_steps" in saved.names and saved.read("applied_steps"))
-    # Under a mirrored strategy, format 1 has its slots among the scalars, named after their weights.
-    cannot_tell = not (saved.label or theirs) and any(
-        re.search(r"[./]", each) for each in saved.names if not each.startswith("weight_")
-    )
-    ours = None if never_updated or cannot_tell else _slots_of(spec)
-    if ours is None:
-        return False
-    if ours == theirs:
-        if saved.label:
-            _warn(f"The checkpoint is {saved.label}'s. This optimizer is {name}, and takes its state over.")
-        return False
-    authors = [saved.label] if saved.label else _likely_authors(theirs)
-    if ours & theirs and (name in authors or not authors):  # An option that adds a slot was turned on or off.
-        return False
-    author = " or ".join(authors) or f"an optimizer with the slots {', '.join(sorted(theirs))}"
-    _warn(
-        f"The checkpoint holds the state of {author}, but this optimizer is {name}. "
-        f"None of that state is loaded, not even the step count, so a new {name} starts afresh."
-    )
-    return True
+def _declared(spec: Spec, group: Group | None) -> tuple[_Slots, Values]:
+    """Return an algorithm's slots for any weight, and its first scalars, without creating any of the real state."""
+    spec = spec.of(group)
+    with tf.Graph().as_default(), _compat.sole_variable_creator(lambda create, **kwargs: create(**kwargs)):
+        try:
+            optimizer = building.build(spec, tf.constant(1.0), dict.fromkeys(spec.changing, tf.constant(0.5)))
+            if not building.is_rule(optimizer):
+                return _tried_out(optimizer, is_grouped=bool(group))
+        except ConfigError:
+            raise
+        except Exception:  # A user's builder may need the tensors of the program's graph.
+            return (lambda weight: None), {}
+    formula = stored_as_asked(formula_of(optimizer), spec)
+
+    def slots(weight: tf.Variable) -> dict[str, SlotLayout]:
+        return {
+            name: SlotLayout(shape, np.dtype(formula.dtypes[name].as_numpy_dtype), name in formula.squares)
+            for name, (shape, _) in formula.slots_for(weight).items()
+        }
+
+    return slots, {name: np.asarray(*first) for name, first in formula.initial_scalars().items()}
 
 
-def _likely_authors(slots: set[str]) -> list[str]:
-    """Format 1 does not name the algorithm. Return those that have these slots by default."""
-    specs = (Spec(each, {o.name: o.default for o in each.own_options}, Options()) for each in catalog.loaded())
-    return [spec.algorithm.name for spec in specs if _slots_of(spec) == slots]
-
-
-def _slots_of(spec: Spec) -> set[str] | None:
-    try:
-        return {name for group in (None, *spec.options.groups) for name in building.slot_names(spec.of(group))}
-    except Exception:  # A user's builder may need the program's graph, or an option that has no default.
-        return None
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, ConfigWarning, stacklevel=3)
+def _tried_out(optimizer: building.Optimizer, *, is_grouped: bool) -> tuple[_Slots, Values]:
+    """A stock optimizer shows its state only by making it."""
+    weight = tf.Variable([[0.0]])
+    optimizer.apply_gradients([(tf.ones([1, 1]), weight)])
+    slots = {name: optimizer.get_slot(weight, name) for name in optimizer.get_slot_names()}
+    layouts = {
+        name: SlotLayout(None, np.dtype(slot.dtype.base_dtype.as_numpy_dtype))
+        for name, slot in slots.items()
+        if slot is not None
+    }
+    shared = _compat.non_slot_variables(optimizer)
+    if is_grouped and not building.updates_each_weight_alone(optimizer):  # They go by name, under the group's.
+        shared = {}
+    scalars = {name: tf.get_static_value(variable.initial_value) for name, variable in shared.items()}
+    return (lambda weight: layouts), {name: np.asarray(value) for name, value in scalars.items() if value is not None}

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any, Callable, Collection, Mapping, NamedTuple, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from ipu_optim import _compat
-from ipu_optim.spec.slots import Slot
-from ipu_optim.step import narrowing, variables
+from ipu_optim.spec.slots import Shape, Slot
+from ipu_optim.state import variables
+from ipu_optim.step import narrowing
 from ipu_optim.step.patterns import matches
 
 Scalars = Mapping[str, tf.Tensor]
@@ -25,6 +27,79 @@ class Parameter(NamedTuple):
     def matches(self, patterns: Sequence[str]) -> bool:
         """Whether any of these regular expressions is found in the weight's name."""
         return matches(self.name, patterns)
+
+
+class Formula(NamedTuple):
+    """The arguments of an `UpdateRule`, and the ops that they stand for. It holds no variable."""
+
+    name: str
+    update: Callable[..., Sequence[tf.Tensor]]
+    slots: Mapping[str, Slot]
+    dtypes: Mapping[str, tf.DType]
+    """How each slot is stored."""
+    squares: Collection[str]
+    scalars: Mapping[str, tuple[float, Callable[[Scalars], tf.Tensor]]]
+    kernel: Callable[..., tf.Operation] | None
+    unfit: Mapping[tuple[str, str], str]
+
+    def initial_scalars(self) -> dict[str, tuple[Any, str]]:
+        """Return the first value of each scalar, and its dtype."""
+        found = {name: tf.get_static_value(v) if tf.is_tensor(v) else v for name, (v, _) in self.scalars.items()}
+        return {name: (value, _dtype_of(value)) for name, value in found.items()}
+
+    def slots_for(self, weight: tf.Variable) -> dict[str, tuple[Shape, float]]:
+        """Return the shape and the first stored value of each slot that this weight has."""
+        shapes = {name: slot.shape_for(weight.shape.as_list()) for name, slot in self.slots.items()}
+        return {
+            name: (shape, self.slots[name].initial ** (0.5 if self._stores_root(name) else 1))
+            for name, shape in shapes.items()
+            if shape is not None
+        }
+
+    def apply(
+        self,
+        weight: tf.Variable,
+        gradient: tf.Tensor,
+        slots: Mapping[str, tf.Variable | None],
+        scalars: Scalars,
+        dither: tf.Tensor | float | None,
+        outline: Callable[[Any], Any] | None,
+    ) -> tf.Operation:
+        """Update a weight and its slots. `dither` rounds 16-bit slots, and `outline` wraps the arithmetic."""
+        kept = {name: slot for name, slot in slots.items() if slot is not None}
+        stored = [weight, *kept.values()]
+        if self.kernel and not outline and all(v.dtype == tf.float32 for v in stored):
+            handles = [None if slot is None else slot.handle for slot in slots.values()]
+            return self.kernel(gradient, scalars, weight.handle, *handles)
+
+        def update(gradient: tf.Tensor, value: tf.Tensor, *old: tf.Tensor) -> list[tf.Tensor]:
+            wide = {name: tf.cast(x, tf.float32) for name, x in zip(kept, old)}
+            state = {name: tf.square(x) if self._stores_root(name) else x for name, x in wide.items()}
+            w = Parameter(variables.name_of(weight), tf.cast(value, tf.float32), tf.cast(gradient, tf.float32), scalars)
+            new = self.update(w, *map(state.get, slots))
+            if not isinstance(new, (tuple, list)) or len(new) != 1 + len(slots):
+                raise TypeError(f"{self.name}: update must return a tuple of the weight and each slot.")
+            state = {name: x for name, x in zip(slots, new[1:]) if name in kept}
+            return [tf.cast(new[0], value.dtype), *(self._to_store(n, x, wide[n], dither) for n, x in state.items())]
+
+        values = (outline(update) if outline else update)(gradient, *(v.read_value() for v in stored))
+        return tf.group([v.assign(value, read_value=False) for v, value in zip(stored, values)])
+
+    def advance(self, stored: Mapping[str, tf.Variable], scalars: Scalars) -> list[tf.Operation]:
+        """Give the scalars their next values."""
+        return [stored[name].assign(advance(scalars), read_value=False) for name, (_, advance) in self.scalars.items()]
+
+    def _stores_root(self, slot: str) -> bool:
+        return slot in self.squares and self.dtypes[slot] == tf.float16
+
+    def _to_store(self, slot: str, new: tf.Tensor, old: tf.Tensor, dither: tf.Tensor | float | None) -> tf.Tensor:
+        new, dtype = tf.sqrt(new) if self._stores_root(slot) else new, self.dtypes[slot]
+        return tf.cast(new, dtype) if dtype == tf.float32 else narrowing.narrowed(new, old, dither, dtype)
+
+
+def _dtype_of(value: Any) -> str:
+    """Name the dtype that TensorFlow would give a value."""
+    return {bool: "bool", int: "int32", float: "float32"}.get(type(value)) or np.asarray(value).dtype.name
 
 
 class UpdateRule(_compat.DenseOptimizer):
@@ -58,10 +133,6 @@ class UpdateRule(_compat.DenseOptimizer):
         assert x.numpy() == 0.75
     """
 
-    _dtypes: Mapping[str, tf.DType]
-    _outline: Callable[[Any], Any] | None
-    _updates: tf.Variable | None
-
     def __init__(
         self,
         name: str,
@@ -74,92 +145,29 @@ class UpdateRule(_compat.DenseOptimizer):
         unfit: Mapping[tuple[str, str], str] | None = None,
     ) -> None:
         super().__init__(use_locking=False, name=name)
-        self._update, self._kernel, self._squares = update, kernel, squares
-        self._declared = {key: s if isinstance(s, Slot) else Slot(s) for key, s in (slots or {}).items()}
-        self._scalar_rules, self._unfit = dict(scalars or {}), dict(unfit or {})
-        set_up(self, {key: slot.dtype or "float32" for key, slot in self._declared.items()}, outline=None, updates=None)
+        declared = {key: slot if isinstance(slot, Slot) else Slot(slot) for key, slot in (slots or {}).items()}
+        dtypes = {key: tf.as_dtype(slot.dtype or "float32") for key, slot in declared.items()}
+        self._formula = Formula(name, update, declared, dtypes, squares, dict(scalars or {}), kernel, dict(unfit or {}))
 
-    def _stores_root(self, slot: str) -> bool:
-        return slot in self._squares and self._dtypes[slot] == tf.float16
+    # The step runs the formula itself. These methods serve a rule that is used on its own.
 
     def _create_state(self, weights: Sequence[tf.Variable]) -> None:
-        rules = self._scalar_rules.items()
-        self._scalar_variables = {name: self._make_scalar(name, initial, weights[0]) for name, (initial, _) in rules}
+        formula, first = self._formula, self._formula.initial_scalars().items()
+        self._scalar_variables = {name: self._make_scalar(name, value, weights[0]) for name, (value, _) in first}
         for weight in weights:
-            for name, slot in self._declared.items():
-                shape = slot.shape_for(weight.shape.as_list())
-                if shape is not None:
-                    initial = slot.initial**0.5 if self._stores_root(name) else slot.initial
-                    self._make_slot(weight, name, initial, shape, self._dtypes[name])
+            for name, (shape, initial) in formula.slots_for(weight).items():
+                self._make_slot(weight, name, initial, shape, formula.dtypes[name])
 
     def _begin_update(self) -> None:
         self._scalars = {name: variable.read_value() for name, variable in self._scalar_variables.items()}
-        if set(self._dtypes.values()) - {tf.float32}:
-            self._dither = (
-                tf.constant(0.5) if self._updates is None else narrowing.dither_at(self._updates.read_value())
-            )
 
     def _update_weight(self, gradient: tf.Tensor, weight: tf.Variable) -> tf.Operation:
-        slots = {name: self.get_slot(weight, name) for name in self._declared}
-        kept = {name: slot for name, slot in slots.items() if slot is not None}
-        stored = [weight, *kept.values()]
-        if self._kernel and not self._outline and all(v.dtype == tf.float32 for v in stored):
-            handles = [None if slot is None else slot.handle for slot in slots.values()]
-            return self._kernel(gradient, self._scalars, weight.handle, *handles)
-
-        def update(gradient: tf.Tensor, value: tf.Tensor, *old: tf.Tensor) -> list[tf.Tensor]:
-            wide = {name: tf.cast(x, tf.float32) for name, x in zip(kept, old)}
-            state = {name: tf.square(x) if self._stores_root(name) else x for name, x in wide.items()}
-            w = Parameter(
-                variables.name_of(weight), tf.cast(value, tf.float32), tf.cast(gradient, tf.float32), self._scalars
-            )
-            new = self._update(w, *map(state.get, slots))
-            if not isinstance(new, (tuple, list)) or len(new) != 1 + len(slots):
-                raise TypeError(f"{self.get_name()}: update must return a tuple of the weight and each slot.")
-            state = {name: x for name, x in zip(slots, new[1:]) if name in kept}
-            state = {name: tf.sqrt(x) if self._stores_root(name) else x for name, x in state.items()}
-            return [tf.cast(new[0], value.dtype), *(self._to_store(name, x, wide[name]) for name, x in state.items())]
-
-        values = (self._outline(update) if self._outline else update)(gradient, *(v.read_value() for v in stored))
-        return tf.group([v.assign(value, read_value=False) for v, value in zip(stored, values)])
-
-    def _to_store(self, slot: str, new: tf.Tensor, old: tf.Tensor) -> tf.Tensor:
-        dtype = self._dtypes[slot]
-        return tf.cast(new, dtype) if dtype == tf.float32 else narrowing.narrowed(new, old, self._dither, dtype)
+        slots = {name: self.get_slot(weight, name) for name in self._formula.slots}
+        return self._formula.apply(weight, gradient, slots, self._scalars, dither=0.5, outline=None)
 
     def _end_update(self) -> list[tf.Operation]:
-        return [
-            self._scalar_variables[name].assign(advance(self._scalars), read_value=False)
-            for name, (_, advance) in self._scalar_rules.items()
-        ]
+        return self._formula.advance(self._scalar_variables, self._scalars)
 
 
-def declared_slots(rule: UpdateRule) -> Mapping[str, Slot]:
-    return rule._declared
-
-
-def unfit_slots(rule: UpdateRule) -> dict[str, tuple[str, str]]:
-    """Return the dtype and the reason, for each slot that some weight has in a dtype which does not suit it."""
-    stored = {slot: rule._dtypes[slot].name for slot in rule.get_slot_names()}
-    return {slot: (dtype, rule._unfit[slot, dtype]) for slot, dtype in stored.items() if (slot, dtype) in rule._unfit}
-
-
-def has_scalars(rule: UpdateRule) -> bool:
-    return bool(rule._scalar_rules)
-
-
-def set_up(rule: UpdateRule, dtypes: Mapping[str, Any], outline: Callable[[Any], Any] | None, updates: Any) -> None:
-    """Say how a rule stores each slot, what wraps the update of each weight, and which variable counts updates."""
-    rule._updates = updates
-    rule._dtypes, rule._outline = {name: tf.as_dtype(dtype) for name, dtype in dtypes.items()}, outline
-
-
-def amend(rule: UpdateRule, change: Callable[[Parameter, tf.Tensor], tf.Tensor]) -> None:
-    """Pass each weight's new value through `change`, before it is rounded."""
-    update = rule._update
-
-    def amended(w: Parameter, *slots: tf.Tensor) -> Any:
-        new = update(w, *slots)
-        return (change(w, new[0]), *new[1:]) if isinstance(new, (tuple, list)) and new else new
-
-    rule._update, rule._kernel = amended, None
+def formula_of(rule: UpdateRule) -> Formula:
+    return rule._formula

@@ -3,19 +3,30 @@
 from __future__ import annotations
 
 import functools
-import warnings
-from typing import Any, Collection, Iterable, Mapping, Sequence
+import sys
+from typing import Any, Mapping, Sequence
 
 import tensorflow as tf
 
 from ipu_optim import _compat, targets
-from ipu_optim.errors import ConfigError, ConfigWarning
+from ipu_optim.backend import SDK
+from ipu_optim.errors import ConfigError, RestoreError, does_not_fit
 from ipu_optim.spec import rate
 from ipu_optim.spec.specification import Spec
-from ipu_optim.step import restoring, variables, windows
-from ipu_optim.step.grouping import group_of
+from ipu_optim.state import names
+from ipu_optim.state.formats import checkpoint
+from ipu_optim.state.migrations import normalize
+from ipu_optim.state.plan import Plan, Policy, plan_restore
+from ipu_optim.state.snapshot import Key, Notes, Raw
+from ipu_optim.state.store import Store
+from ipu_optim.state.variables import Writer, name_of
+from ipu_optim.step import restoring, variables
 from ipu_optim.step.step import Step
-from ipu_optim.step.store import PER_WEIGHT, Store
+
+_WEIGHTS_ALONE = (
+    "Undo the change, or leave the optimizer out of the Checkpoint to take the weights alone. "
+    "ipu_optim.training.warm_start can take the moments too."
+)
 
 
 class StateOwner(_compat.SavedWithSlots, _compat.TracedByIdentity):
@@ -37,17 +48,27 @@ class OptimizerState:
 
     def __init__(self, spec: Spec, owner: StateOwner) -> None:
         self.spec, self.owner = spec, owner
-        self._store = Store(functools.partial(_compat.restore_by_name, owner))
+        self.lends_averages = False
+        """Whether the weights hold their averages for a while, and no variable holds what was trained."""
+        self._stores: dict[tf.Graph | None, Store] = {}
         self._steps: dict[tf.Graph | None, Step] = {}
         self._trained: set[int] = set()
-        _compat.watch_owners()  # Keras may have been imported by now, and the stages are still to come.
+        self._restored_by: dict[int, int] = {}
+        if SDK in sys.modules or not tf.executing_eagerly():  # Stages may be traced before this is heard of again.
+            _compat.watch_owners()
 
     # Making updates
+
+    def store(self) -> Store:
+        graph = _compat.root_graph()
+        if graph not in self._stores:
+            self._stores[graph] = Store(functools.partial(_compat.restore_by_name, self.owner))
+        return self._stores[graph]
 
     def step(self) -> Step:
         graph = _compat.root_graph()
         if graph not in self._steps:
-            self._steps[graph] = Step(self.spec, self._store)
+            self._steps[graph] = Step(self.spec, self.store())
         return self._steps[graph]
 
     def begin_training(self, weights: Sequence[tf.Variable], idle: Sequence[tf.Variable]) -> None:
@@ -56,8 +77,7 @@ class OptimizerState:
         if self.spec.options.var_list is None:
             _refuse_statistics([weight for weight in weights if id(weight) not in self._trained])
         self._check_rate_for_another_model(weights)
-        self._store.release(weights)
-        self.step().grouping.ages.settle(weights)
+        self.store().begin_training(weights)
 
     def _check_rate_for_another_model(self, weights: Sequence[tf.Variable]) -> None:
         """A graph has a state of its own. In eager mode, a model that is built anew meets the old one's schedule."""
@@ -78,15 +98,12 @@ class OptimizerState:
                 )
         self._trained |= keys
 
-    def reset(self, session: Any) -> None:
-        self._store.forget_waiting_values()
-        if session:
-            with session.graph.as_default():
-                session.run([variable.initializer for variable in self._store.variables()])
-        elif _compat.root_graph() is None and set(self._steps) <= {None}:
-            variables.reset(self._store.variables())
-        elif self._steps:
+    def reset(self, session: tf.compat.v1.Session | None) -> None:
+        if not session and (_compat.root_graph() or set(self._steps) - {None}) and self._steps:
             raise ValueError("Variables in a graph have values only in a session. Pass one.")
+        store = self._stores.get(session.graph if session else _compat.root_graph())
+        if store:
+            store.reset(Writer(session))
 
     def change_spec(self, spec: Spec) -> bool:
         """Take other options, unless variables were made for the present ones. Returns whether that was done."""
@@ -94,180 +111,114 @@ class OptimizerState:
             self.spec = spec
         return not self._steps
 
-    def create(self, weights: Sequence[tf.Variable], *, accumulators: bool) -> None:
-        """Create the state that the first update of these weights would."""
+    def create(self, weights: Sequence[tf.Variable], *, accumulators: bool, idle: bool = False) -> None:
+        """Create the state that the first update of these weights would. If `idle`, they may begin one by one."""
         step = self.step()
         for weight in weights:
             variables.check_supported(weight)
         if weights:
-            step.parts_for(weights, targets.current())
+            step.parts_for(weights, targets.current(), idle=weights if idle else ())
         if weights and accumulators and (self.spec.options.gradient_accumulation_count or 1) > 1:
             step.windows.create(weights)
 
-    def scalar(self, name: str, value: float = 0, dtype: tf.DType = tf.float32) -> tf.Variable:
-        """Return a scalar that an adapter keeps beside the step's, which is created if need be."""
-        return self._store.scalar(name, value, dtype)
-
-    # Reading
+    # GroupValues
 
     @property
     def is_unused(self) -> bool:
-        return not (self._steps or self._store.has_waiting_values)
+        return not (self._steps or any(store.has_waiting_values for store in self._stores.values()))
 
     @property
     def scalars(self) -> Mapping[str, tf.Variable]:
-        return self._store.scalars
-
-    @property
-    def algorithm_scalars(self) -> Mapping[str, tf.Variable]:
-        """Those that the algorithm has made, such as `beta1_power`."""
-        return {name: scalar for name, scalar in self.scalars.items() if not self._store.is_the_steps(name)}
+        return self._store_in_use().scalars
 
     def slot_names(self) -> list[str]:
-        return sorted({name for _, slots in self._store.saved_slots() for name in slots})
+        return sorted({name for store in self._stores.values() for w in store.weights for name in self.slots(w)})
 
     def slot(self, weight: Any, name: str) -> tf.Variable | None:
-        return self._store.saved_slot(_compat.unwrap(weight), name)
+        return self.slots(weight).get(name)
 
     def slots(self, weight: Any) -> dict[str, tf.Variable]:
         """Return all of a weight's state, in the order of the names."""
-        found = {name: self.slot(weight, name) for name in sorted(self._store.slots_of(_compat.unwrap(weight)))}
-        return {name: slot for name, slot in found.items() if slot is not None}
+        weight = _compat.unwrap(weight)
+        return dict(sorted(pair for store in self._stores.values() for pair in store.saved_slots_of(weight).items()))
 
     def variables(self) -> list[tf.Variable]:
-        self._complete()
-        return self._store.variables()
+        self.create_restored()
+        return self._store_in_use().variables()
 
     def metrics(self) -> dict[str, tf.Variable]:
-        return dict(self._step_in_use().counters.metrics)
+        graph = _compat.root_graph()
+        is_outside = graph is None or graph.version == 0
+        step = next(reversed(self._steps.values())) if self._steps and is_outside and graph not in self._steps else None
+        return dict((step or self.step()).counters.metrics)
 
     def averages(self, graph: tf.Graph | None, slot: str) -> list[tuple[tf.Variable, tf.Variable]]:
         """Return each weight that has this slot with it, in this graph if the optimizer is used there."""
-        self._complete()
-        step = self._steps[graph] if graph and graph in self._steps else self._step_in_use()
-        slots = [(weight, self._store.slots_of(weight)) for weight in step.grouping.weights]
-        return [(weight, each[slot]) for weight, each in slots if slot in each]
+        self.create_restored()
+        store = self._stores[graph] if graph and graph in self._stores else self._store_in_use()
+        return [(weight, store.slots_of(weight)[slot]) for weight in store.weights if slot in store.slots_of(weight)]
 
-    def _step_in_use(self) -> Step:
-        """Return the current graph's step, or, when asked from outside the graph that was built, that one's."""
-        graph = _compat.root_graph()
-        outside = graph is None or graph.version == 0
-        if graph not in self._steps and self._steps and outside:
-            return next(reversed(self._steps.values()))
-        return self.step()
+    def _store_in_use(self) -> Store:
+        """Return the current graph's store, or, if that has no variables, the newest one."""
+        if _compat.root_graph() in self._steps or not self._steps:
+            return self.store()
+        return self._stores[next(reversed(self._steps))]
 
     # Saving and restoring
 
-    def resume(self, weight: tf.Variable, slots: Iterable[str]) -> None:
-        """Say which slots a saved state has for a weight, before its values are loaded by any means.
+    def notes(self) -> Notes:
+        has_base_rate = names.BASE_RATE in self.scalars
+        return Notes(self.spec.label, self.spec.options.learning_rate if has_base_rate else None, self.lends_averages)
 
-        They show whether the weight has scalars or a window of its own, which its variables are then made to match.
-        """
-        step, slots = self.step(), list(slots)
-        if is_late_in(slots) or is_founder_in(slots):
-            step.grouping.ages.settle([weight], late=is_late_in(slots))
-        for name in slots:
-            step.windows.resume(weight, name)
+    def plan(self, raw: Raw, weights: Mapping[Key, tf.Variable], policy: Policy) -> Plan:
+        """Hold saved state against this optimizer. `weights` has the variable behind each of the file's keys."""
+        step = self._steps.get(_compat.root_graph())
+        with tf.init_scope():
+            layout = restoring.layout_of(
+                self.spec, self.store(), weights, step.windows.role_of if step else lambda _: None
+            )
+            return plan_restore(normalize(raw), layout, policy)
 
-    def start_apart(self, weights: Sequence[tf.Variable]) -> None:
-        """Give these weights fresh scalars of their own, since the others will go on from a saved state."""
-        self.step().grouping.ages.settle(weights, late=True)
+    def load(self, raw: Raw, weights: Mapping[Key, tf.Variable], policy: Policy, writer: Writer, fix: str) -> None:
+        """Restore all of a saved state, or, if it does not fit, nothing. The error then ends with `fix`."""
+        plan = self.plan(raw, weights, policy)
+        if plan.problems:
+            raise RestoreError(does_not_fit("The saved optimizer state", plan.problems, fix))
+        self.store().apply(plan, weights, writer)
 
-    def has_age(self, weight: tf.Variable) -> bool:
-        """Whether it is settled which scalars this weight takes."""
-        return self.step().grouping.ages.is_settled(weight)
+    def create_restored(self) -> None:
+        """Give restored values their variables before the first update, so that they can be read or saved again."""
+        if tf.executing_eagerly() and set(self._steps) <= {None} and not self.is_unused:
+            self.create(self.store().waiting_weights(), accumulators=bool(self.store().restored_in_windows))
 
-    def is_founder(self, weight: tf.Variable) -> bool:
-        """Whether an update has been built in which this weight takes the algorithm's shared scalars."""
-        return self.has_age(weight) and not self.step().grouping.ages.is_late(weight) and bool(self.algorithm_scalars)
-
-    @property
-    def label(self) -> str:
-        return self.spec.label
+    # What `tf.train.Checkpoint` asks of a keeper
 
     def saved_variables(self) -> Mapping[str, tf.Variable]:
-        self._complete()
+        self.create_restored()
         return self.scalars
 
-    def begin_restore(self, saved: _compat.SavedObject) -> None:
-        slots = set().union(*saved.slots_by_weight.values())
-        saved.refused = self.before_loading(saved, slots)
-        self._store.clear_absent(
-            saved, lambda name: restoring.may_be_absent(name) and name not in (*saved.names, *slots)
-        )
-        founders = sum(is_founder_in(slots - saved.refused) for slots in saved.slots_by_weight.values())
-        if founders or any(is_late_in(slots - saved.refused) for slots in saved.slots_by_weight.values()):
-            self.expect_founders(founders, f"Restore before the first update of {self.label} is built.")
+    def saved_words(self) -> list[str]:
+        return checkpoint.as_words(self.notes())
 
-    def before_loading(self, saved: _compat.SavedObject, slots: Collection[str]) -> set[str]:
-        """Make way for a checkpoint that has these slots, and return the names that must not be loaded from it."""
-        refused = restoring.unfit(self.spec, saved, slots)
-        if tf.executing_eagerly() and None in self._steps and "applied_steps" not in refused:
-            self._steps[None].windows.clear()
-        return refused
-
-    def expect_founders(self, count: int, fix: str) -> None:
-        """Take note that the shared scalars which are about to be loaded belong to so many weights, and no others."""
-        ages = self._step_in_use().grouping.ages
-        ages.has_begun = True
-        if self.algorithm_scalars and ages.founders > count:
-            warn_of_inherited_age(fix)
-
-    def restore(self, name: str, value: _compat.SavedValue, weight: Any = None) -> None:
-        if weight is not None:
-            weight, saved = _compat.unwrap(weight), value.origin
-            if _compat.graph_of(weight) is _compat.root_graph():
-                self.resume(weight, value.slots_beside - saved.refused)
-            # A weight that has scalars of its own here, but shared them when it was saved, takes the shared values.
-            for shared in set(saved.names) - saved.refused:
-                own = shared + PER_WEIGHT
-                is_due = own in self._store.slots_of(weight) or self._takes_over(shared, weight, value)
-                if is_due and own not in value.slots_beside:
-                    self._store.restore(own, value.sibling(shared), weight)
-        self._store.restore(name, value, weight)
-
-    def _takes_over(self, scalar: str, weight: tf.Variable, value: _compat.SavedValue) -> bool:
-        """Whether a weight that shared this scalar of the algorithm is in a group now, and so will need its own."""
-        is_grouped = group_of(weight, self.spec.options.groups) is not None
-        return is_grouped and self.may_be_the_algorithms(scalar) and is_founder_in(value.slots_beside)
-
-    def may_be_the_algorithms(self, scalar: str) -> bool:
-        return not self._store.is_the_steps(scalar) and is_late_in([scalar + PER_WEIGHT])
-
-    def former_names(self) -> Mapping[str, tuple[tf.Variable, str]]:
-        """Return the weight and the slot behind each name that format 1 gave a slot under a mirrored strategy."""
-        return self._store.former_names
-
-    def _complete(self) -> None:
-        """Give restored values their variables before the first update, so that they can be read or saved again."""
-        if tf.executing_eagerly() and set(self._steps) <= {None} and self._store.has_waiting_values:
-            carrier, waiting = self.step().carrier, self._store.waiting_slots()
-            weights = {id(weight): weight for weight, _ in waiting if weight is not carrier}
-            self.create(list(weights.values()), accumulators=any(name in windows.SLOTS.values() for _, name in waiting))
+    def restore(self, saved: _compat.SavedObject, weights: Mapping[int, tf.Variable] | None) -> None:
+        policy, own = Policy.WEIGHTS_ADDED if weights else Policy.RESUME, set(map(id, self.store().variables()))
+        found: dict[Key, tf.Variable] = {
+            number: weight
+            for number, weight in (weights or saved.weights()).items()
+            # A weight that is created after two restores is reached by the later one first.
+            if self._restored_by.get(id(weight), saved.order) <= saved.order
+            and id(weight) not in own
+            and (number in saved.slots or variables.is_supported(weight))
+        }
+        self.load(checkpoint.read(saved), found, policy, checkpoint.RestoreWriter(saved), _WEIGHTS_ALONE)
+        self._restored_by.update(dict.fromkeys(map(id, found.values()), saved.order))
 
 
 def _refuse_statistics(weights: Sequence[tf.Variable]) -> None:
     """The batch norms of Graphcore's CNNs hand their statistics to their own optimizer as if they were gradients."""
-    for name in map(variables.name_of, weights):
+    for name in map(name_of, weights):
         if name.rpartition("/")[2] in ("moving_mean", "moving_variance"):
             raise ConfigError(
                 f"{name} has a gradient, and would be trained as a weight. Use a stock batch norm layer. If it is a "
                 "weight after all, say what trains with var_list."
             )
-
-
-def is_late_in(slots: Collection[str]) -> bool:
-    """Tell from the names of a weight's saved slots whether it has the algorithm's scalars for itself."""
-    return any(name.endswith(PER_WEIGHT) and name not in windows.BOOKKEEPING for name in slots)
-
-
-def is_founder_in(slots: Collection[str]) -> bool:
-    return bool(restoring.algorithm_slots(slots)) and not is_late_in(slots)
-
-
-def warn_of_inherited_age(fix: str) -> None:
-    message = (
-        "Some weights have no optimizer state in the checkpoint, or started later than the others. The update that "
-        f"is built already gives them the others' bias correction, so their first steps may be too large. {fix}"
-    )
-    warnings.warn(message, ConfigWarning, stacklevel=3)

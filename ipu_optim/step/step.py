@@ -2,31 +2,61 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import tensorflow as tf
 
 from ipu_optim import replicas
+from ipu_optim.spec.groups import Group
 from ipu_optim.spec.specification import Spec
+from ipu_optim.state.names import TOKEN_COUNT
+from ipu_optim.state.store import Store
 from ipu_optim.step import accumulation, clipping
+from ipu_optim.step.context import UpdateContext
 from ipu_optim.step.counters import Counters
 from ipu_optim.step.gradients import Gradients
 from ipu_optim.step.grouping import Grouping, Part
+from ipu_optim.step.hyperparameters import GroupValues, Hyperparameters, Supplied
 from ipu_optim.step.measuring import Measures
-from ipu_optim.step.readings import Reading, Readings, Supplied
-from ipu_optim.step.store import Store
-from ipu_optim.step.surroundings import Surroundings
 from ipu_optim.step.used_scales import UsedScales
-from ipu_optim.step.windows import CARRIER, Windows
+from ipu_optim.step.windows.windows import Windows
 from ipu_optim.targets import Accumulation, Target, skipping
 
 
-class Setting(NamedTuple):
+class Placement(NamedTuple):
     """Where one update takes place."""
 
-    around: Surroundings
+    context: UpdateContext
     engine: replicas.Replicas
     global_steps: Sequence[tf.Variable]
+    """The user's counters of updates."""
+
+
+class _Averaged(NamedTuple):
+    """What is the same on all replicas."""
+
+    gradients: Gradients
+    shrunk_by: tf.Tensor | float
+    """What they were divided by, to fit `gradient_dtype` in the exchange."""
+    hyperparameters: Hyperparameters
+    by_group: Mapping[Group | None, GroupValues]
+
+
+class _Unscaling(NamedTuple):
+    factor: tf.Tensor | float
+    """What makes the gradients true."""
+    loss_scale: tf.Tensor | float
+    has_tokens: tf.Tensor | None
+    """Whether the total of a `weight` output is other than 0."""
+
+
+class _Verdict(NamedTuple):
+    """None stands for what the options do not ask for."""
+
+    norm: tf.Tensor | None
+    is_finite: tf.Tensor | None
+    is_no_spike: tf.Tensor | None
+    applies: tf.Tensor | None
 
 
 class Step:
@@ -39,8 +69,8 @@ class Step:
         self.grouping = Grouping(spec, store)
         # To average by token count, the update needs the total over all micro-batches. A pipeline sums only
         # gradients, so each count is passed as the gradient of this dummy variable.
-        self.carrier = store.scalar(CARRIER) if options.weighted else None
-        self.windows = Windows(options, store, self.counters, self.carrier)
+        self.token_count_variable = store.scalar(TOKEN_COUNT) if options.weighted else None
+        self.windows = Windows(options, store, self.counters, self.token_count_variable)
         self.changes_loss = options.weighted or options.scales_loss
         self.has_seen_loss = False
         self.used_scales = UsedScales()
@@ -61,96 +91,134 @@ class Step:
         return loss
 
     def parts_for(
-        self, weights: Sequence[tf.Variable], target: Target, outside: Accumulation | None = None
+        self,
+        weights: Sequence[tf.Variable],
+        target: Target,
+        outside: Accumulation | None = None,
+        idle: Sequence[tf.Variable] = (),
     ) -> list[Part]:
         """Return the updates of these weights, and create their state if need be. Do that outside any branch."""
         options = self.options
         divisor = accumulation.divisor(options, accumulation.completed(options, outside))
         divides = tf.is_tensor(divisor) or divisor != 1 or options.gradient_dtype != "float32"
-        return self.grouping.parts_for(weights, target, scales=bool(self.changes_loss or divides or options.clip_norm))
+        scales = bool(self.changes_loss or divides or options.clip_norm)
+        return self.grouping.parts_for(weights, idle, target, scales=scales)
 
-    def apply(self, gradients: Gradients, supplied: Supplied, setting: Setting) -> tf.Operation:
+    def apply(self, gradients: Gradients, supplied: Supplied, place: Placement) -> tf.Operation:
         """Make one update from one replica's accumulated gradients."""
-        options, (around, engine, global_steps) = self.options, setting
-        target, how = around.target, accumulation.completed(options, around.accumulation)
-        parts = self.parts_for(gradients.weights, target, around.accumulation)
+        target = place.context.target
+        how = accumulation.completed(self.options, place.context.accumulation)
+        parts = self.parts_for(gradients.weights, target, place.context.accumulation)
 
-        # Average over replicas, in one exchange. A rate or a step from the last stage may come from each one's data.
-        gradients, shrunk_by = accumulation.for_exchange(gradients, options, how)
-        read = Readings(self._spec, [part.group for part in parts], supplied, self.counters.metrics["applied_steps"])
-        values = [*gradients.values, *([gradients.total] if options.weighted else [])]
-        means = engine.mean([*values, *(read.values.values() if read.come_from_data else ())])
-        read.values.update(zip(list(read.values), means[len(values) :]))
-        values = means[: len(values)]
-        readings = read.by_group(self._rate_factor(engine), lambda value: _detached(value, around))
+        averaged = self._average(gradients, supplied, parts, how, place)
+        # So far only a factor, which waits for the clipping factor to save a pass over the gradients.
+        unscaling = self._unscale(averaged, how, place.context)
+        measures = Measures(parts, averaged.by_group, averaged.gradients.values, unscaling.factor, target)
+        verdict = self._check(averaged, unscaling, measures)
+        factor = self._clip(unscaling.factor, verdict.norm, averaged.hyperparameters)
+        updates = [self._update(part, averaged, factor, verdict.applies, target) for part in parts]
+        edge = self._auto_scale_edge(averaged, how, place)
+        return self._count(updates, unscaling, verdict, measures, edge, place)
 
-        # Unscale: so far only a factor, which waits for the clipping factor to save a pass over the gradients.
-        scale = 1.0 if around.wrapper_scales else self.counters.loss_scale()
-        used_scale = scale if gradients.scale is None else gradients.scale
-        if options.weighted:
-            *values, total = values
-            informative = tf.not_equal(total, 0.0)
-            divisor = tf.where(informative, total, 1.0)  # An IPU may be set to stop at a division by 0.
+    def _average(
+        self, gradients: Gradients, supplied: Supplied, parts: Sequence[Part], how: Accumulation, place: Placement
+    ) -> _Averaged:
+        """Average over replicas, in one exchange. The last stage's rate or step may come from each one's data."""
+        gradients, shrunk_by = accumulation.for_exchange(gradients, self.options, how)
+        groups, count = [part.group for part in parts], self.counters.metrics["applied_steps"]
+        read = Hyperparameters(self._spec, groups, supplied, count)
+        tokens = [gradients.token_count] if self.options.weighted else []
+        means = iter(
+            place.engine.mean([*gradients.values, *tokens, *(read.values.values() if read.come_from_data else ())])
+        )
+        values = [next(means) for _ in gradients.values]
+        gradients = gradients._replace(values=values, token_count=next(means) if tokens else None)
+        read.values.update(zip(list(read.values), means))
+        by_group = read.by_group(self._rate_factor(place.engine), lambda value: _detached(value, place.context))
+        return _Averaged(gradients, shrunk_by, read, by_group)
+
+    def _unscale(self, averaged: _Averaged, how: Accumulation, context: UpdateContext) -> _Unscaling:
+        gradients, scale = averaged.gradients, 1.0 if context.wrapper_scales else self.counters.loss_scale()
+        if self.options.weighted:
+            has_tokens = tf.not_equal(gradients.token_count, 0.0)
+            divisor = tf.where(has_tokens, gradients.token_count, 1.0)  # An IPU may be set to stop at a division by 0.
         else:
-            divisor, informative = accumulation.divisor(options, how), None
-        factor = shrunk_by / (used_scale * divisor)
+            divisor, has_tokens = accumulation.divisor(self.options, how), None
+        used_scale = scale if gradients.scale is None else gradients.scale
+        return _Unscaling(averaged.shrunk_by / (used_scale * divisor), scale, has_tokens)
 
-        # Check. The norm is finite only if every element is, on every replica.
-        measures = Measures(parts, readings, values, factor, target)
+    def _check(self, averaged: _Averaged, unscaling: _Unscaling, measures: Measures) -> _Verdict:
+        """The norm is finite only if every element is, on every replica."""
+        options, read = self.options, averaged.hyperparameters
         norm = measures.norm() if options.measures_norm else None
-        finite = tf.math.is_finite(norm) if options.skips else None
-        modest = norm <= read.limit(options.skip_norm) if options.skip_norm else None
-        applied = _all_of(finite, informative, modest, *(read.usable(readings) if options.skips else ()))
+        is_finite = tf.math.is_finite(norm) if options.skips else None
+        is_no_spike = norm <= read.limit(options.skip_norm) if options.skip_norm else None
+        usable = read.usable(averaged.by_group) if options.skips else ()
+        return _Verdict(norm, is_finite, is_no_spike, _all_of(is_finite, unscaling.has_tokens, is_no_spike, *usable))
 
-        # Clip, and update.
-        if options.clip_norm:
-            factor = factor * clipping.shrinkage(norm, read.limit(options.clip_norm))
-        gradients, factor = gradients._replace(values=values), tf.convert_to_tensor(factor)
-        done = [self._update(part, readings[part.group], gradients, factor, applied, target) for part in parts]
-
-        # Count. A spike says nothing about the scale, but an overflow does.
-        reports = {**measures.reports(), **({} if norm is None else {"gradient_norm": norm})}
-        if not options.dynamic_scale:  # A checkpoint may have brought another run's scale.
-            reports["loss_scale"] = scale
-        rescales = options.dynamic_scale and not around.wrapper_scales
-        sizes = self._steering(measures, how, shrunk_by, setting) if rescales else []
-        if rescales and modest is not None:
-            informative = _all_of(informative, modest | ~tf.math.is_finite(norm))
-        with tf.control_dependencies([*done, *sizes, *filter(tf.is_tensor, reports.values())]):
-            counted = self.counters.count(applied, reports, [*global_steps, *self.grouping.steps], target)
-            counted += self.counters.rescale(scale, finite, informative, *sizes) if rescales else []
-        return tf.group(counted)
+    def _clip(self, factor: tf.Tensor | float, norm: tf.Tensor | None, read: Hyperparameters) -> tf.Tensor:
+        if self.options.clip_norm:
+            factor = factor * clipping.shrinkage(norm, read.limit(self.options.clip_norm))
+        return tf.convert_to_tensor(factor)
 
     def _update(
-        self, part: Part, reading: Reading, gradients: Gradients, factor: tf.Tensor, applied: Any, target: Target
-    ) -> Any:
+        self, part: Part, averaged: _Averaged, factor: tf.Tensor, applies: tf.Tensor | None, target: Target
+    ) -> tf.Tensor:
         """Update one group's weights, unless the update is skipped or they are still frozen."""
+        values, gradients = averaged.by_group[part.group], averaged.gradients
+        gradients = gradients._replace(weights=part.pick(gradients.weights), values=part.pick(gradients.values))
         update = self._sparing_the_idle(
-            lambda: part.function(reading.rate, factor, *reading.changing.values(), *part.pick(gradients.values)),
-            gradients._replace(weights=part.pick(gradients.weights), values=part.pick(gradients.values)),
+            lambda: part.function(values.rate, factor, *values.scheduled.values(), *gradients.values), gradients
         )
-        condition = applied if reading.started is None else _all_of(applied, reading.started)
+        condition = applies if values.started is None else _all_of(applies, values.started)
         return update() if condition is None else target.only_if(condition, update, part.function.captured_inputs)
-
-    def _steering(self, measures: Measures, how: Accumulation, shrunk_by: Any, setting: Setting) -> list[tf.Tensor]:
-        """Return what a scale goes by besides overflow."""
-        auto = self.options.auto_scale
-        if not auto:
-            setting.around.target.require_visible_overflow()
-            return []
-        # The edge is held against the sum over micro-batches and replicas. In their mean, one that saturates is lost.
-        share_of_sum = accumulation.multiple(how) / (
-            shrunk_by * tf.cast(how.count, tf.float32) * setting.engine.count()
-        )
-        return [measures.share_above(auto.edge * share_of_sum), self.counters.metrics["applied_steps"].read_value()]
 
     def _sparing_the_idle(self, update: Callable[[], tf.Tensor], gradients: Gradients) -> Callable[[], tf.Tensor]:
         """A weight that had no gradient in a whole window keeps its value and its state."""
-        value_of, guarded = dict(zip(map(id, gradients.weights), gradients.values)), []
-        for weight in (weight for weight in gradients.idle if id(weight) in value_of):
-            had_one = tf.reduce_any(tf.not_equal(value_of[id(weight)], 0))
-            guarded += [(had_one, variable.handle) for variable in (weight, *self._store.slots_of(weight).values())]
-        return (lambda: skipping.by_selection(update, guarded)) if guarded else update
+        value_of = dict(zip(map(id, gradients.weights), gradients.values))
+        idle = [weight for weight in gradients.idle if id(weight) in value_of]
+        if not idle:
+            return update
+        had_one = {id(weight): tf.reduce_any(tf.not_equal(value_of[id(weight)], 0)) for weight in idle}
+        guarded = [(had_one[id(weight)], weight.handle) for weight in idle]
+        for variable, served in self._store.unshared_state_of(idle):
+            conditions = [had_one[id(weight)] for weight in served]
+            guarded.append((conditions[0] if len(served) == 1 else tf.reduce_any(conditions), variable.handle))
+        return lambda: skipping.by_selection(update, guarded)
+
+    def _auto_scale_edge(self, averaged: _Averaged, how: Accumulation, place: Placement) -> tf.Tensor | None:
+        """It concerns the sum over micro-batches and replicas, since their mean would hide one that saturates."""
+        if not self.options.auto_scale or place.context.wrapper_scales:
+            return None
+        terms = averaged.shrunk_by * tf.cast(how.count, tf.float32) * place.engine.count()
+        return self.options.auto_scale.edge * (accumulation.multiple(how) / terms)
+
+    def _count(
+        self,
+        updates: Sequence[tf.Tensor],
+        unscaling: _Unscaling,
+        verdict: _Verdict,
+        measures: Measures,
+        edge: tf.Tensor | None,
+        place: Placement,
+    ) -> tf.Operation:
+        """Advance the counters and the loss scale. A spike says nothing about the scale, but an overflow does."""
+        counters, target, informative = self.counters, place.context.target, unscaling.has_tokens
+        reports = {**measures.reports(), **({} if verdict.norm is None else {"gradient_norm": verdict.norm})}
+        if not self.options.dynamic_scale:  # A checkpoint may have brought another run's scale.
+            reports["loss_scale"] = unscaling.loss_scale
+        rescales = self.options.dynamic_scale and not place.context.wrapper_scales
+        if rescales and edge is None:
+            target.require_visible_overflow()
+        sizes = [] if edge is None else [measures.share_above(edge), counters.metrics["applied_steps"].read_value()]
+        if rescales and verdict.is_no_spike is not None:
+            informative = _all_of(informative, verdict.is_no_spike | ~tf.math.is_finite(verdict.norm))
+        with tf.control_dependencies([*updates, *sizes, *filter(tf.is_tensor, reports.values())]):
+            counted = counters.count(verdict.applies, reports, [*place.global_steps, *self.grouping.steps], target)
+            counted += (
+                counters.rescale(unscaling.loss_scale, verdict.is_finite, informative, *sizes) if rescales else []
+            )
+        return tf.group(counted)
 
     def _rate_factor(self, engine: replicas.Replicas) -> Any:
         options = self.options
@@ -166,9 +234,9 @@ def _all_of(*conditions: tf.Tensor | None) -> tf.Tensor | None:
     return tf.reduce_all(given) if given else None
 
 
-def _detached(value: tf.Tensor, around: Surroundings) -> tf.Tensor:
-    if around.accumulation and around.accumulation.shards_state and value.op.type != "Const":
+def _detached(value: tf.Tensor, context: UpdateContext) -> tf.Tensor:
+    if context.accumulation and context.accumulation.shards_state and value.op.type != "Const":
         # To shard a weight's state, the compiler gathers the arithmetic around it into a cluster. With LAMB's
         # norms that would swallow the schedule, and a cluster cannot hand a scalar on. A mean stops it there.
-        return around.target.replica_mean(value)
+        return context.target.replica_mean(value)
     return value

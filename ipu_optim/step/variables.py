@@ -1,31 +1,16 @@
-"""Finding, naming and creating variables."""
+"""Finding the variables that should train."""
 
 from __future__ import annotations
 
-import contextlib
-import re
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 
 from ipu_optim import _compat
 from ipu_optim._compat import unwrap
 from ipu_optim.errors import ConfigError
+from ipu_optim.state.variables import name_of
 from ipu_optim.step import patterns
-from ipu_optim.targets import strategy_device
-
-MASTER_SUFFIX = "/master"
-_INITIAL = "_ipu_optim_initial_value"
-
-
-def name_of(variable: tf.Variable) -> str:
-    """Return the name that a user knows a variable by: its path in Keras 3, and otherwise TensorFlow's name."""
-    return _compat.keras_path(variable) or tensorflow_name_of(variable)
-
-
-def tensorflow_name_of(variable: tf.Variable) -> str:
-    """Return a variable's name without `:0`, as a `Saver` stores it. A float32 copy goes by that of its weight."""
-    return re.sub(rf"({MASTER_SUFFIX}(_\d+)?)?(:\d+)?$", "", variable.name, count=1)
 
 
 def trainable() -> list[tf.Variable]:
@@ -46,9 +31,9 @@ def unfrozen(candidates: Sequence[tf.Variable]) -> list[tf.Variable]:
     unknown = ", ".join(map(name_of, _compat.of_unknown_owner(kept)[:5]))
     if unknown:
         raise ConfigError(
-            f"gc.freeze() was called before ipu_optim was in use, so it cannot tell whether variables such as "
+            f"gc.freeze() was called before the first update was built, so it cannot tell whether variables such as "
             f"{unknown} belong to frozen Keras layers. Give var_list the variables that should train, or "
-            "create the optimizer before gc.freeze()."
+            "call gc.freeze() later."
         )
     return kept
 
@@ -96,51 +81,3 @@ def check_supported(variable: tf.Variable) -> None:
             f"{name_of(variable)} is {variable.dtype.name}. Use float32, float16 or bfloat16 weights: "
             "updates are computed in float32, the widest type of an IPU."
         )
-
-
-@contextlib.contextmanager
-def creating_state() -> Iterator[list[tuple[str, tf.Variable]]]:
-    """Create plain untrainable variables outside any function, and list them by the names asked for."""
-    created: list[tuple[str, tf.Variable]] = []
-    strategy = tf.distribute.get_strategy() if tf.distribute.has_strategy() else None
-
-    def creator(next_creator: Callable[..., tf.Variable], **kwargs: Any) -> tf.Variable:
-        value = kwargs["initial_value"]
-        if tf.is_tensor(value) and tf.get_static_value(value) is not None:
-            kwargs["initial_value"] = tf.get_static_value(value)  # A constant must leave its function too.
-        with tf.init_scope(), contextlib.ExitStack() as stack:
-            ipu = strategy_device(strategy) if strategy else None
-            if ipu and callable(value) and tf.executing_eagerly():
-                with tf.device("/device:CPU:0"):  # On the IPU each value would be a program to compile.
-                    kwargs["initial_value"] = value()
-            if strategy:
-                stack.enter_context(tf.device(ipu or strategy.extended.parameter_devices[0]))
-            variable = next_creator(**{**kwargs, "trainable": False, "use_resource": True})
-        setattr(variable, _INITIAL, value if callable(value) else kwargs["initial_value"])
-        created.append((kwargs.get("name") or "variable", variable))
-        return variable
-
-    with _compat.sole_variable_creator(creator):
-        yield created
-
-
-def reset(state: Sequence[tf.Variable]) -> None:
-    """Give eager variables that `creating_state` made their first values again."""
-    for variable in state:
-        value = getattr(variable, _INITIAL)
-        variable.assign(tf.convert_to_tensor(value() if callable(value) else value, variable.dtype))
-
-
-def create(name: str, value: Any = 0, dtype: tf.DType = tf.float32, like: Any = None) -> tf.Variable:
-    """Create a scalar, or a variable with the shape and place of `like`, under exactly this name."""
-
-    def initial() -> tf.Tensor:
-        return tf.constant(value, dtype) if like is None else tf.fill(like.shape, tf.constant(value, dtype))
-
-    with creating_state(), tf.init_scope(), tf.compat.v1.get_default_graph().name_scope(None):
-        place = contextlib.nullcontext() if like is None else tf.device(like.device)
-        with place:
-            variable = tf.Variable(initial, name=name, dtype=dtype)
-    if like is not None and name.endswith(MASTER_SUFFIX):
-        _compat.share_keras_path(like, variable)
-    return variable

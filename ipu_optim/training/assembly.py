@@ -7,7 +7,7 @@ import numbers
 import random
 import sys
 import warnings
-from typing import Any, Collection, ContextManager, Mapping
+from typing import Any, ContextManager, Mapping
 
 import numpy as np
 import tensorflow as tf
@@ -21,7 +21,6 @@ from ipu_optim.factory import spec_of
 from ipu_optim.replicas.workers import Workers
 from ipu_optim.schema import Count, convert, refuse
 from ipu_optim.step import moving_average
-from ipu_optim.step.state import state_of
 from ipu_optim.training import program, settings, task
 from ipu_optim.training.data import Data, Share
 from ipu_optim.training.epochs import Clock, paced
@@ -79,9 +78,8 @@ class Assembly:
         program.configure(ipu_config, own_seed, skips=self.skips)
         self._position = position
 
-    def trace(self, late: Collection[str]) -> None:
-        """Build the programs and the optimizer's state. The `late` weights have trained less than the others."""
-        state_of(self.function).start_apart([self.model.variables[name] for name in late])
+    def trace(self) -> None:
+        """Build the programs and the optimizer's state."""
         self.training = self._program(True, self.data.training(self._position))
         self.validation = self._program(False, self.data.validation()) if self.plan.validation else None
         self.state = State(self.model.variables, self.function, self.newbob)

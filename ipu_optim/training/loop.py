@@ -15,6 +15,8 @@ import tensorflow as tf
 from ipu_optim.config.translation import Translation
 from ipu_optim.errors import ConfigError
 from ipu_optim.replicas.workers import Workers, connect
+from ipu_optim.state.variables import Writer
+from ipu_optim.step.state import state_of
 from ipu_optim.training import notices, reporting, validation
 from ipu_optim.training import settings as configs
 from ipu_optim.training.assembly import Assembly
@@ -24,10 +26,10 @@ from ipu_optim.training.errors import Interrupted, TrainingError, reason
 from ipu_optim.training.guard import Guard
 from ipu_optim.training.scores import Means
 from ipu_optim.training.signals import StopRequest
+from ipu_optim.training.storage import warm_start
 from ipu_optim.training.storage.checkpoints import Checkpoint, Checkpoints, Record, step_of
 from ipu_optim.training.storage.files import locked
-from ipu_optim.training.storage.state import late_in
-from ipu_optim.training.storage.warm_start import late_weights, warm_start
+from ipu_optim.training.storage.state import check_nothing_is_dropped, resume
 
 OnValidation = Callable[[int, Mapping[str, float]], Any]
 
@@ -122,22 +124,23 @@ class _Run:
             start = self._step, self._position, clock if self._step else None
             parts = self._parts = Assembly(config, translation, workers, *start)
             self._guard = Guard(parts, workers, self._step)
-            late = self._late_weights(saved)
-        names = list(parts.model.variables)
-        flags = gathered(workers, [name in late for name in names])[0]
+            fresh = self._load(saved)
+        # Only the chief has read the state, but all must make the same variables for it.
+        cohorts, weights = state_of(parts.function).store().cohorts, list(parts.model.variables.values())
+        description = gathered(workers, cohorts.describe(weights))[0]
+        if not workers.is_chief:
+            cohorts.imitate(weights, [int(number) for number in description])
         with together(workers):
-            parts.trace(late=[name for name, flag in zip(names, flags) if flag])
+            parts.trace()
             stack.callback(parts.close)
             if self._hook and not parts.validation:
                 raise ConfigError("Tuning and on_validation need scores, but the task has no validation data.")
             notices.introduce(self._display, parts, workers.count)
             notices.check_random_ops(parts, self._step)
             if saved:
-                fresh = parts.state.restore(saved)
+                check_nothing_is_dropped(saved, parts.function)
+                fresh = [name for name in fresh if state_of(parts.function).slots(parts.model.variables[name])]
                 notices.resuming(self._display, parts, saved, self._config, fresh)
-            elif workers.is_chief and parts.options.initial_checkpoint:
-                function = parts.function if parts.options.keep_moments else None
-                warm_start(parts.options.initial_checkpoint, parts.model.variables, function)
             if workers.is_chief:
                 self._logs = stack.enter_context(contextlib.closing(reporting.Logs(self._folder, self._step)))
         shape = parts.plan.total, parts.loop, parts.examples_per_step, parts.data.num_examples, parts.options.seed
@@ -159,14 +162,15 @@ class _Run:
             shared = workers.mean(np.array([own[name] for name in parts.task.scores])) * workers.count
             self._scores = dict(zip(parts.task.scores, shared.tolist()))
 
-    def _late_weights(self, saved: Checkpoint | None) -> set[str]:
-        """Name the weights that are younger than the optimizer's state which the chief is about to load."""
-        parts = self._parts
+    def _load(self, saved: Checkpoint | None) -> list[str]:
+        """Load the run's newest checkpoint, or else the initial one. Returns the weights that resume without state."""
+        parts, options = self._parts, self._parts.options
         if saved:
-            return late_in(saved, parts.model.variables)
-        if self._workers.is_chief and parts.options.initial_checkpoint and parts.options.keep_moments:
-            return late_weights(parts.options.initial_checkpoint, parts.model.variables)
-        return set()
+            return resume(saved, parts.model.variables, parts.function, parts.newbob)
+        if self._workers.is_chief and options.initial_checkpoint:
+            optimizer = state_of(parts.function) if options.keep_moments else None
+            warm_start.load(options.initial_checkpoint, parts.model.variables, optimizer, Writer())
+        return []
 
     def finish(self, request: StopRequest) -> Result:
         parts, total = self._parts, self._parts.plan.total
@@ -244,7 +248,10 @@ class _Run:
         progress = self._step, self._position, parts.data.num_examples
         record = Record(*progress, parts.state.optimizer, self._config, self._scores, options.score, options.maximize)
         record = record._replace(
-            clock=parts.clock._asdict(), averaged=parts.averages, weights=list(parts.model.variables)
+            clock=parts.clock._asdict(),
+            averaged=parts.averages,
+            weights=list(parts.model.variables),
+            algorithms=parts.state.algorithms,
         )
         with together(self._workers):
             if self._workers.is_chief:

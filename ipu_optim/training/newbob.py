@@ -8,11 +8,14 @@ from dataclasses import dataclass
 from typing import Any, Mapping, Optional, Sequence, Tuple
 
 import msgspec
+import numpy as np
 import tensorflow as tf
 from typing_extensions import Annotated, Literal
 
 from ipu_optim import _compat, schema
+from ipu_optim.errors import RestoreError
 from ipu_optim.schema import Count, NonNegative, Positive, Steps, option
+from ipu_optim.state.formats.checkpoint import RestoreWriter
 
 _ABSOLUTE = ("mode", "preset_rates", "minimum", "decay", "growth", "threshold", "min_epochs")
 _RELATIVE = (*_ABSOLUTE, "divide_by_old", "relative_to_rate")
@@ -77,11 +80,12 @@ def parse(key: str, given: Mapping[str, Any]) -> Rule:
     return rule
 
 
-class Newbob(tf.Module):
+class Newbob(_compat.SavedByKeeper, tf.Module):
     """Keeps a learning rate in a variable, so that changing it compiles nothing again.
 
     The rates equal RETURNN's. The history is in a variable too, so `tf.train.Checkpoint(newbob=newbob)` and
-    `tf.compat.v1.train.Saver` both save it. In graph mode, the methods need a session, or a default one.
+    `tf.compat.v1.train.Saver` both save it. A run that is restored with another `learning_rate` goes on from the rate
+    that it had reached, times the new one over the old. In graph mode, the methods need a session, or a default one.
 
     Args:
         learning_rate: The rate at the start.
@@ -97,14 +101,17 @@ class Newbob(tf.Module):
     """
 
     def __init__(self, learning_rate: float, **options: Any) -> None:
-        super().__init__(name="newbob")
+        tf.Module.__init__(self, name="newbob")
+        _compat.SavedByKeeper.__init__(self, _Keeper(self))
         self._base = schema.convert("learning_rate", learning_rate, Positive)
         self._rule = parse("newbob", options)
         first = self._rule.next_rate(self._base, [], [])
         self.learning_rate = tf.Variable(first, False, name="newbob/learning_rate", dtype=tf.float32)
         # A device holds no strings, so this one stays on the host whatever strategy is in scope.
         with _compat.sole_variable_creator(lambda create, **kwargs: create(**kwargs)), tf.device("/device:CPU:0"):
-            self.state = tf.Variable(json.dumps({"rates": [first], "scores": []}), False, name="newbob/state")
+            self.state = tf.Variable(
+                json.dumps({"base": self._base, "rates": [first], "scores": []}), False, name="newbob/state"
+            )
 
     def update(self, score: float, session: tf.compat.v1.Session | None = None) -> float:
         """Take the validation score of the epoch that has ended, where lower is better. Returns the new rate."""
@@ -112,11 +119,31 @@ class Newbob(tf.Module):
         if not math.isfinite(score):
             raise ValueError(f"The validation score is {score}. Newbob needs a finite one; the rate is unchanged.")
         state = self._read(session)
+        if state.get("base", self._base) != self._base:
+            raise RestoreError(
+                f"A Saver has restored the rate of a run whose learning_rate was {state['base']:g}, and not "
+                f"{self._base:g}. Call newbob.resume(session) right after the restore."
+            )
         state["scores"].append(score)
         rate = self._rule.next_rate(self._base, state["rates"], state["scores"])
         state["rates"].append(rate)
         _compat.load_values([self.learning_rate, self.state], [rate, json.dumps(state)], session)
         return rate
+
+    def resume(self, session: tf.compat.v1.Session | None = None, *, started_at: float | str | None = None) -> None:
+        """Carry the rate that a `Saver` has restored over to this `learning_rate`. Other restores do so themselves.
+
+        Args:
+            session: Needed in graph mode, unless there is a default one.
+            started_at: The run's first `learning_rate`, for a checkpoint that is older than version 0.4.
+        """
+        _compat.load_values([self.learning_rate, self.state], self._resumed(self._read(session), started_at), session)
+
+    def _resumed(self, state: dict[str, Any], started_at: float | str | None = None) -> tuple[float, str]:
+        old, rates = float(state.get("base") or started_at or self._base), state["rates"]
+        if old != self._base and len(rates) > len(self._rule.preset_rates):
+            rates[-1] = max(self._rule.minimum, rates[-1] * self._base / old)
+        return rates[-1], json.dumps({**state, "base": self._base})
 
     def rebase(self, old: float, new: float, session: tf.compat.v1.Session | None = None) -> None:
         """Convert the scores so far to another validation, which gives `new` for a model that had `old`."""
@@ -131,6 +158,29 @@ class Newbob(tf.Module):
         pairs = zip(state["rates"], [*state["scores"], None])
         return [{"epoch": i, "learning_rate": rate, "score": score} for i, (rate, score) in enumerate(pairs, 1)]
 
-    def _read(self, session: tf.compat.v1.Session | None) -> dict[str, list[float]]:
+    def _read(self, session: tf.compat.v1.Session | None) -> dict[str, Any]:
         (text,) = _compat.read_values([self.state], session)
         return json.loads(text)
+
+
+class _Keeper:
+    """Stands between a `Newbob` and `tf.train.Checkpoint`, which would put the saved rate back as it was."""
+
+    def __init__(self, newbob: Newbob) -> None:
+        self._newbob = newbob
+
+    def saved_variables(self) -> dict[str, tf.Variable]:
+        return {"learning_rate": self._newbob.learning_rate, "state": self._newbob.state}
+
+    def saved_words(self) -> list[str]:
+        return []
+
+    def restore(self, saved: _compat.SavedObject, weights: object) -> None:
+        newbob, state = self._newbob, json.loads(np.asarray(saved.children["state"]).item())
+        rate, text = newbob._resumed(state)
+        is_unchanged = state.get("base", newbob._base) == newbob._base  # The rate may have been assigned by hand.
+        values = (
+            saved.children["learning_rate"] if is_unchanged else np.float32(rate),
+            np.asarray(text.encode(), object),
+        )
+        RestoreWriter(saved).write(list(zip((newbob.learning_rate, newbob.state), values)))

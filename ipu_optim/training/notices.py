@@ -76,9 +76,6 @@ def resuming(
     if not done and parts.clock.has_changed:
         epochs = (record.step + parts.clock.shift) / parts.clock.epoch
         display.say(f"An epoch had {parts.clock.first_epoch:,} steps at first. Epochs count on from {epochs:.4g}.")
-    new_rate = record.config.get("learning_rate") != config.get("learning_rate")
-    if new_rate and parts.newbob and "newbob/state" in saved.tensors:
-        _warn("Newbob goes on from the rate that it had reached, not from the new learning_rate.")
     if record.num_examples != parts.data.num_examples:
         sizes = f"The data had {record.num_examples:,} examples, and now has {parts.data.num_examples:,}"
         _warn(f"{sizes}, so its order differs from here on.")

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
-from ipu_optim import ConfigError, ConfigWarning, adam, muon, sgd, sgdm
+from ipu_optim import ConfigError, adam, lamb, muon, schedule_free_adamw, sgd, sgdm
 from ipu_optim._compat.keras import IS_KERAS_3, keras
 from tests.keras_optimizer.networks import COSINE, X, Y, fit, flat, keras_3, network, policy
 from tests.released import with_groups
@@ -93,9 +93,12 @@ def test_saving_with_16_bit_weights_and_a_rate_that_was_set(name, tmp_path):
 
 
 @pytest.mark.skipif(keras.Model.__module__.split(".")[0] != "tf_keras", reason="concerns tf-keras")
-def test_a_format_that_drops_the_state_warns(tmp_path):
-    with pytest.warns(ConfigWarning, match="as a SavedModel"):
-        network(adam(0.1).keras_optimizer()).save(str(tmp_path / "model.keras"))
+def test_tf_keras_keeps_the_state_in_its_own_formats(tmp_path):
+    model, resumed = network(stateful()), network(stateful())
+    fit(model)
+    model.save(str(tmp_path / "model.keras")), model.save_weights(str(tmp_path / "model.weights.h5"))
+    resumed.load_weights(str(tmp_path / "model.weights.h5"))
+    assert outcome(keras.models.load_model(str(tmp_path / "model.keras"))) == outcome(resumed) == outcome(model)
 
 
 def test_a_weight_without_a_gradient_keeps_the_saved_layout():
@@ -112,13 +115,16 @@ def test_a_weight_without_a_gradient_keeps_the_saved_layout():
 
 
 @keras_3
-def test_state_that_does_not_fit_is_reported(tmp_path):
-    model, other = network(adam(0.1).keras_optimizer()), network(sgdm(0.1).keras_optimizer())
-    fit(model), fit(other)
+@pytest.mark.parametrize(
+    ("saving", "message"),
+    [(lambda: adam(0.1).keras_optimizer(), "was adam, and is now lamb"), (keras.optimizers.Adam, "another optimizer")],
+)
+def test_another_optimizers_state_is_refused(saving, message, tmp_path):
+    model, other = network(saving()), network(lamb(0.1).keras_optimizer())
+    fit(model)
     model.save_weights(tmp_path / "model.weights.h5")
-    with pytest.warns(ConfigWarning, match=r"weight_0.momentum is absent in the file and \(5, 4\) here"):
+    with pytest.raises(ValueError, match=f"(?s){message}.*before compile"):
         other.load_weights(tmp_path / "model.weights.h5")
-    assert_array_equal(flat(other), flat(model))
 
 
 def test_a_saved_model_loads_in_plain_tensorflow(tmp_path):
@@ -197,18 +203,35 @@ def test_the_second_model_of_one_function_is_saved_whole(name, tmp_path):
     assert_array_equal(fit(keras.models.load_model(str(tmp_path / name))), fit(second))
 
 
-def test_a_checkpoint_from_before_a_layer_was_unfrozen_is_reported(tmp_path):
-    def model_with(trainable):
-        layers = [keras.layers.Dense(1, trainable=each) for each in (trainable, True)]
-        model = keras.Sequential([keras.Input([1]), *layers])
-        model.compile(optimizer=adam(0.1).keras_optimizer(), loss="mse")
-        return model, tf.train.Checkpoint(model=model, optimizer=model.optimizer)
+@pytest.mark.representatives(1)
+@pytest.mark.parametrize("name", FORMATS)
+def test_layers_that_have_trained_in_turn_each_keep_their_momentum(name, tmp_path):
+    model = network(sgdm(0.1).keras_optimizer())
+    for trained in ["head"], ["table"]:
+        for layer in model.layers:
+            layer.trainable = layer.name in trained
+        model.compile(optimizer=model.optimizer, loss="mse")
+        fit(model)
+    model.save(str(tmp_path / name))
+    models = [model, keras.models.load_model(str(tmp_path / name))]
+    for each in models:
+        each.get_layer("head").trainable = True
+        each.compile(optimizer=each.optimizer, loss="mse")
+    assert_array_equal(*map(fit, models))
 
-    (frozen, saving), (whole, loading) = model_with(False), model_with(True)
-    frozen.train_on_batch(Y[:, :1], Y[:, 1:])
-    with pytest.warns(ConfigWarning, match="state for 2 weights, and 4 train here"):
-        loading.read(saving.write(str(tmp_path / "state"))).expect_partial()
-        whole.train_on_batch(Y[:, :1], Y[:, 1:])
+
+@pytest.mark.representatives(1)
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_schedule_free_model_that_is_saved_inside_averaged_weights_continues(name, tmp_path):
+    model = network(schedule_free_adamw(0.1).keras_optimizer())
+    for _ in range(3):
+        model.train_on_batch(X, Y)
+    with model.optimizer.optimizer_function.averaged_weights():
+        model.save(str(tmp_path / name))
+        average = flat(model)
+    loaded = keras.models.load_model(str(tmp_path / name))
+    assert_array_equal(flat(loaded), average)
+    assert_allclose(fit(loaded), fit(model), atol=1e-6)
 
 
 def test_clipping_may_be_added_on_resuming(tmp_path):
@@ -232,13 +255,15 @@ def test_a_checkpoint_without_a_copy_matches_all_of_the_state():
     assert int(model.optimizer.iterations) == 4
 
 
-def test_a_saved_rate_is_reported_only_where_it_is_news(tmp_path):
-    models = [network(sgd(0.1).keras_optimizer()) for _ in range(2)]
-    saving, fresh = (tf.train.Checkpoint(optimizer=model.optimizer) for model in models)
-    models[0].optimizer.learning_rate = 0.01
-    path = saving.write(str(tmp_path / "state"))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", ConfigWarning)
-        saving.read(path)
-    with pytest.warns(ConfigWarning, match=r"0\.01, replaces the factory's 0\.1"):
-        fresh.read(path)
+@pytest.mark.parametrize("way", ["save_weights", "checkpoint"])
+@pytest.mark.parametrize(("given", "right"), [(0.1, 0.01), (0.5, 0.5)])
+def test_a_callbacks_rate_is_kept_unless_the_factory_is_given_another(given, right, way, tmp_path):
+    first, second = (network(sgd(rate).keras_optimizer()) for rate in (0.1, given))
+    first.optimizer.learning_rate = 0.01
+    path = str(tmp_path / ("model.weights.h5" if IS_KERAS_3 else "weights"))
+    if way == "save_weights":
+        first.save_weights(path), second.load_weights(path)
+    else:
+        saving, loading = (tf.train.Checkpoint(optimizer=model.optimizer) for model in (first, second))
+        loading.read(saving.write(path))
+    assert second.optimizer.learning_rate.numpy() == np.float32(right)

@@ -11,15 +11,19 @@ from numpy.testing import assert_allclose
 
 import ipu_optim
 from tests.keras_optimizer.networks import IS_KERAS_3
-from tests.released import programs, with_groups
+from tests.released import programs, with_groups, with_notes
 from tests.released.storing import gone_on
 from tests.shared import ROOT, python
 
 FIXTURES = Path(__file__).parent / "format-1"
-SETS = {FIXTURES: programs, FIXTURES.with_name("format-1-with-groups"): with_groups}
+SETS = {
+    FIXTURES: programs,
+    FIXTURES.with_name("format-1-with-groups"): with_groups,
+    FIXTURES.with_name("format-1-with-notes"): with_notes,
+}
 ENVIRONMENTS = ["sdk-like", "current"]
 
-pytestmark = pytest.mark.filterwarnings("error::ipu_optim.ConfigWarning", "ignore:Weights such as b join")
+pytestmark = pytest.mark.filterwarnings("error::ipu_optim.ConfigWarning")
 
 
 def stored_by(kind):

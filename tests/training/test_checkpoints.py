@@ -12,7 +12,6 @@ import pytest
 import tensorflow as tf
 from click.testing import CliRunner
 
-from ipu_optim import ConfigWarning
 from ipu_optim.cli import main
 from ipu_optim.training import Interrupted, TrainingError, train
 from ipu_optim.training.storage import checkpoints
@@ -106,7 +105,7 @@ def test_a_misfit_is_one_error_that_says_what_differs(tmp_path):
         "  weights/ballast is not in the checkpoint",
         "  weights/second was float32 [4, 1], and is now float32 [5, 1]",
     ]
-    with pytest.raises(TrainingError, match="slots/first/vhat is not in the checkpoint"):
+    with pytest.raises(TrainingError, match="it has m, v for first, where adam keeps m, v, vhat"):
         run(tmp_path, 4, amsgrad=True)
     assert_same_bits(stored(tmp_path), before)
 
@@ -114,8 +113,7 @@ def test_a_misfit_is_one_error_that_says_what_differs(tmp_path):
 def test_options_may_change_between_parts_of_a_run(tmp_path, capsys):
     run(tmp_path, 2, None, {"newbob": "relative"})
     source = tasks.config(None, {"newbob": "relative"}, learning_rate=0.5, clip_norm=1.0, loss_scale="dynamic")
-    with pytest.warns(ConfigWarning, match="Newbob goes on from the rate"):
-        train(source, run_dir=tmp_path, steps=4)
+    train(source, run_dir=tmp_path, steps=4)
     assert "clip_norm was unset and is 1.0" in capsys.readouterr().out
     assert (stored(tmp_path)["optimizer/applied_steps"], stored(tmp_path)["optimizer/loss_scale"]) == (4, 2**15)
 

@@ -39,7 +39,7 @@ def test_a_run_resumes_with_more_weights_and_other_groups(tmp_path, capsys):
     everything = [{"name": "all", "match": ".", "learning_rate_scale": 2}]
     assert_allclose(run(tmp_path, 24, groups=everything, moving_average=0.5), [-26, -6], rtol=1e-4)
     assert_allclose(run(tmp_path, 26, moving_average=0.5), [-28, -8], rtol=1e-4)
-    with pytest.raises(TrainingError, match="slots/b/m is only in the checkpoint"):
+    with pytest.raises(TrainingError, match="optimizer state for b, which does not train now"):
         run(tmp_path, 28, var_list="a", moving_average=0.5)
 
 

@@ -5,8 +5,8 @@ import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose
 
-from ipu_optim import ConfigWarning, adam
-from ipu_optim.training import Task, train, warm_start
+from ipu_optim import adam
+from ipu_optim.training import Task, TrainingError, train, warm_start
 
 
 def task():
@@ -41,8 +41,9 @@ def test_with_warm_start(narrow_run):
     assert_allclose([a, b], [-205, -5], rtol=1e-4)
 
 
-def test_an_update_that_is_built_already_gets_a_warning(narrow_run):
+def test_an_update_that_is_traced_already_is_refused(narrow_run):
     function, (a, b) = adam(1), [tf.Variable(0.0, name=name) for name in "ab"]
-    function.optimizer().minimize(lambda: a + b)
-    with pytest.warns(ConfigWarning, match="bias correction"):
+    tf.function(lambda: [function.optimizer().minimize(lambda: a + b)][:0]).get_concrete_function()
+    with pytest.raises(TrainingError, match="bias correction"):
         warm_start(narrow_run, [a, b], function)
+    assert a.numpy() == 0

@@ -5,10 +5,12 @@ import pytest
 import tensorflow as tf
 
 import ipu_optim
+from ipu_optim import RestoreError
 from ipu_optim.config.translation import translate
-from ipu_optim.training import Newbob
+from ipu_optim.training import Newbob, Task, train
 from tests.harness import Runner
 from tests.shared import newbob_cases
+from tests.test_sharing import looping
 from tests.training.tasks import assert_close, log, numpy_adam, run
 
 
@@ -82,3 +84,36 @@ def test_the_trainer_follows_the_validation_scores(tmp_path, trainer):
     assert [epoch["score"] for epoch in history] == [*scores, None]
     assert [epoch["learning_rate"] for epoch in history] == list(expected)
     assert_close(result.weights, numpy_adam(np.repeat(expected[:-1], 6))[0])
+
+
+@pytest.mark.parametrize("way", ["checkpoint", "checkpoint_in_graph", "saver"])
+def test_a_restored_rate_follows_a_new_learning_rate(way, tmp_path):
+    path = str(tmp_path / "state")
+    for rate in 1.0, 0.01:
+        with looping("eager" if way == "checkpoint" else "graph") as loop:
+            newbob = Newbob(rate)
+            saved, saver = tf.train.Checkpoint(newbob=newbob), loop.session and tf.compat.v1.train.Saver()
+            if rate == 1:
+                loop.start()
+                assert [newbob.update(score) for score in (1, 1)] == [1, 0.5]
+                saver.save(loop.session, path) if way == "saver" else saved.write(path)
+                continue
+            if way == "saver":
+                saver.restore(loop.session, path)
+                with pytest.raises(RestoreError, match=r"newbob\.resume"):
+                    newbob.update(1)
+                newbob.resume()
+            else:
+                saved.read(path).assert_consumed().run_restore_ops(loop.session)
+            assert loop.read([newbob.learning_rate]) == [np.float32(0.005)]
+            assert newbob.update(1) == 0.0025
+
+
+def test_so_does_the_trainers(tmp_path):
+    def task():
+        w = tf.Variable(0.0, name="w")
+        return Task([lambda x: w * x, tf.reduce_sum], np.ones(4, np.float32), 1, validation=np.zeros(4, np.float32))
+
+    config = {"optimizer": "sgd", "task": task, "trainer": {"newbob": "relative", "validation_interval": 1}}
+    train({**config, "learning_rate": 1}, run_dir=tmp_path, steps=2, quiet=True)
+    assert train({**config, "learning_rate": 0.25}, run_dir=tmp_path, steps=3, quiet=True).weights["w"] == -2.125

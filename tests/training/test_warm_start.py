@@ -73,7 +73,7 @@ def test_a_mapping_finds_a_weight_by_its_path(tmp_path):
 def test_a_misfit_loads_nothing(tmp_path):
     saver_checkpoint(tmp_path, "momentum")
     w, other = tf.Variable(tf.zeros(3), name="model/w"), tf.Variable(0.0, name="other")
-    with pytest.raises(TrainingError, match="keeps momentum for each weight, and this optimizer m, v"):
+    with pytest.raises(TrainingError, match="it has momentum for model/w, where adam keeps m, v"):
         warm_start(tmp_path, [w], ipu_optim.adam(0.1))
     with pytest.raises(TrainingError, match=r"other is not in the checkpoint\nIts variables are: model/w"):
         warm_start(tmp_path, [w, other])
@@ -113,3 +113,15 @@ def test_a_new_run_starts_from_another(tmp_path):
     still = run(tmp_path / "third", 1, task, {**start, "keep_moments": False}, optimizer="sgdm", learning_rate=0.0)
     assert_close(still.weights, {"first": stored(tmp_path / "first")["weights/first"]}, 0)
     assert_close(second.weights, run(tmp_path / "first", 28, task).weights, 0)
+
+
+@pytest.mark.parametrize("with_function", [False, True])
+@pytest.mark.parametrize("options", [{"optimizer": "schedule_free_adamw"}, {"optimizer": "sgd", "moving_average": 0.5}])
+def test_an_average_starts_anew_from_the_loaded_weights(options, with_function, tmp_path):
+    w, function = tf.Variable(5.0, name="w"), ipu_optim.from_config({**options, "learning_rate": 1})
+    tf.train.Checkpoint(w=w).write(str(tmp_path / "alone"))
+    for _ in range(3):
+        function.optimizer().minimize(lambda: 1 * w)
+    warm_start(tmp_path / "alone", [w], function if with_function else None)
+    with function.averaged_weights():
+        assert w.numpy() == 5

@@ -36,8 +36,6 @@ def optimizer_class(function_of: Callable[[Spec], Any]) -> Any:
         @classmethod
         def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Optimizer:
             with keras.utils.custom_object_scope(custom_objects or {}):
-                optimizer = cls(function_of(binding.spec_from(config)))
-            optimizer._after_loading()
-            return optimizer
+                return cls(function_of(binding.spec_from(config)))
 
     return Optimizer

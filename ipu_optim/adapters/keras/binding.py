@@ -9,11 +9,12 @@ import tensorflow as tf
 
 from ipu_optim import _compat, schema, targets
 from ipu_optim._compat.keras import batch_being_trained, keras, read, session
-from ipu_optim.adapters.door import look_around
-from ipu_optim.adapters.keras.saving import RATE, PositionalState
+from ipu_optim.adapters.context import find_context
+from ipu_optim.adapters.keras.saving import SavedState
 from ipu_optim.errors import ConfigError
 from ipu_optim.spec import rate
 from ipu_optim.spec.specification import Spec
+from ipu_optim.state.names import AVERAGE_CHECKSUM, BASE_RATE
 from ipu_optim.step import applying, handing_out, moving_average
 from ipu_optim.step.state import state_of
 from ipu_optim.targets.base import under_an_ipu_strategy
@@ -43,11 +44,11 @@ class Binding:
         if self._lacks_a_scale():  # Keras would add one to a stock optimizer.
             self._state.change_spec(Spec.from_config({**function.to_config(), "loss_scale": "auto"}))
         self.options = self._state.spec.options
-        self._step = self._state.step()
-        self.iterations = self._state.scalar("iterations", dtype=tf.int64)
+        self._step, store = self._state.step(), self._state.store()
+        self.iterations = store.scalar("iterations", dtype=tf.int64)
         source = self.options.learning_rate
         if isinstance(source, float):  # Callbacks assign to it.
-            source = self._state.scalar(RATE, source)
+            source = store.scalar(BASE_RATE, source)
         self.rate_variable = source if isinstance(source, tf.Variable) else None
         self._rate_options = dataclasses.replace(self.options, learning_rate=source)
         self._given_true_gradients = False
@@ -55,8 +56,8 @@ class Binding:
         if self._accumulates and self.options.reduction == "mean" and _compat.root_graph() is None:
             self._step.windows.counts_examples = True
         self._average_slot = moving_average.slot_for(self._state.spec)
-        self._checksum = self._state.scalar(handing_out.CHECKSUM, dtype=tf.int32) if self._average_slot else None
-        self.saved = PositionalState(self._state)
+        self._checksum = store.scalar(AVERAGE_CHECKSUM, dtype=tf.int32) if self._average_slot else None
+        self.saved = SavedState(self._state)
         self._last_weights: list[tf.Variable] = []
 
     def _lacks_a_scale(self) -> bool:
@@ -107,7 +108,7 @@ class Binding:
                 "Give the factory loss_scale='auto', or loss_scale=1 for none.",
                 key="loss_scale",
             )
-        pairs, around = list(grads_and_vars), look_around(self.options, in_keras=True)
+        pairs, context = list(grads_and_vars), find_context(self.options, in_keras=True)
         weights = [_compat.unwrap(weight) for _, weight in pairs]
         self.saved.build([weight for _, weight in pairs])
         if _compat.root_graph() is None:  # A loop of the user's own may follow a fit.
@@ -116,7 +117,7 @@ class Binding:
         factor = tf.distribute.get_strategy().num_replicas_in_sync  # Keras has divided the loss by it.
         if self._given_true_gradients:
             factor = factor * self._used_scale(weights)
-        elif self._step.changes_loss and not self._step.has_seen_loss and not around.wrapper_scales:
+        elif self._step.changes_loss and not self._step.has_seen_loss and not context.wrapper_scales:
             raise ValueError(
                 "loss_scale is set, but these gradients come from an unscaled loss. "
                 "Differentiate optimizer.scale_loss(loss), computed inside the tape."
@@ -124,10 +125,10 @@ class Binding:
         if tf.is_tensor(factor) or factor != 1:
             pairs = [(_times(gradient, factor), weight) for gradient, weight in pairs]
         supplied = self._supplied()
-        batch = batch_being_trained() if self._step.windows.counts_examples and not around.accumulation else None
+        batch = batch_being_trained() if self._step.windows.counts_examples and not context.accumulation else None
         if batch is not None:
             supplied["examples"] = tf.cast(tf.shape(batch)[0], tf.float32)
-        done = applying.apply_gradients(self._state, pairs, supplied, self.iterations, around)
+        done = applying.apply_gradients(self._state, pairs, supplied, self.iterations, context)
         self.saved.after_update()
         self._last_weights = weights
         return done
@@ -151,8 +152,8 @@ class Binding:
             return
 
         def update() -> Any:
-            around = look_around(self.options, in_keras=True)
-            return applying.apply_pending(self._state, self._last_weights, self._supplied(), self.iterations, around)
+            context = find_context(self.options, in_keras=True)
+            return applying.apply_pending(self._state, self._last_weights, self._supplied(), self.iterations, context)
 
         def replicas() -> tf.Tensor:
             return targets.current().replica_count()

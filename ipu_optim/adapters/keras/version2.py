@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any, Iterable, NoReturn, Sequence
 
 import tensorflow as tf
@@ -10,7 +9,6 @@ import tensorflow as tf
 from ipu_optim import _compat
 from ipu_optim._compat import keras as compat
 from ipu_optim.adapters.keras.binding import Binding
-from ipu_optim.errors import ConfigWarning
 from ipu_optim.step.gradients import without_unused
 
 _Base: Any = compat.version_2_base()
@@ -67,12 +65,7 @@ class Optimizer(_Base):
         self._binding.saved.build(weights)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
-        saved = self._binding.saved
-        names = saved.names_for(weights)
-        if names and saved.weights:
-            saved.expect(names)
-            weights = list(saved.completed(dict(zip(names, weights))).values())
-        super().set_weights(weights)
+        self._binding.saved.set_weights(weights)
 
     @property
     def loss_scale(self) -> tf.Tensor:
@@ -97,42 +90,16 @@ class Optimizer(_Base):
 
     @property
     def weights(self) -> list[tf.Variable]:
-        return list(self._binding.saved.variables.values())
+        return list(self._binding.saved.listed_variables().values())
 
     def variables(self) -> list[tf.Variable]:
-        return self.weights
+        return list(self._binding.saved.saved_variables().values())
 
     def get_slot(self, var: Any, slot_name: str) -> tf.Variable | None:
         return self._binding.function.get_slot(var, slot_name)
 
     def get_config(self) -> dict[str, Any]:
-        if compat.saving_without_state():
-            message = "tf-keras leaves this optimizer's state out of a .keras file. Save as .h5 or as a SavedModel."
-            warnings.warn(message, ConfigWarning, stacklevel=2)
         return self._binding.get_config()
-
-    def _after_loading(self) -> None:
-        model, state = compat.model_being_loaded(), self._binding.saved
-        saved = compat.revived_variables(getattr(model, "optimizer", None), "step")
-        if saved.keys() > state.variables.keys():
-            state.expect(list(saved))
-            state.build(model.trainable_variables)
-        if saved:
-            state.load(saved)
-
-
-def _save_weights(signature: Any, proceed: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    result, arguments = proceed(model, *args, **kwargs), signature.bind(model, *args, **kwargs).arguments
-    if isinstance(getattr(model, "optimizer", None), Optimizer) and compat.saves_weights_alone(arguments):
-        message = (
-            "Keras 2 leaves the optimizer's state out of an HDF5 file of weights. To go on training later, use "
-            "model.save, or give save_weights a name that does not end in .h5."
-        )
-        warnings.warn(message, ConfigWarning, stacklevel=3)
-    return result
-
-
-compat.intercept_models("save_weights", _save_weights)
 
 
 class _ScheduledRate(_Schedule):

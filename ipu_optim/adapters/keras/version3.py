@@ -40,10 +40,10 @@ class Optimizer(_Base):
                 raise TypeError(f"{variable.path} belongs to a float8 layer. Use float32, float16 or bfloat16.")
         note_owners(variable for variable in variables if isinstance(variable, keras.Variable))
         self._saved.build(variables)
-        self.built = bool(self._saved.weights)
+        self.built = bool(self._saved.trainable)
 
     def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
-        weights = list(self._saved.weights if trainable_variables is None else trainable_variables)
+        weights = list(self._saved.trainable if trainable_variables is None else trainable_variables)
         if len(grads) != len(weights):
             raise ValueError(f"There are {len(grads)} gradients for {len(weights)} variables. Pass one for each.")
         self.build(weights)
@@ -78,29 +78,18 @@ class Optimizer(_Base):
     def variables(self) -> list[Any]:
         with tf.init_scope():
             return [
-                keras.Variable(v, dtype=v.dtype.name, trainable=False, name=n) for n, v in self._saved.variables.items()
+                keras.Variable(v, dtype=v.dtype.name, trainable=False, name=n)
+                for n, v in self._saved.listed_variables().items()
             ]
 
     def set_weights(self, weights: Sequence[Any]) -> None:
-        names = self._saved.names_for(weights)
-        if names is None:
-            raise ValueError("Give one array for each of optimizer.variables, after optimizer.build(variables).")
-        self._saved.load({name: _array(w) if hasattr(w, "parent") else w for name, w in zip(names, weights)})
+        self._saved.set_weights(weights)
 
     def save_own_variables(self, store: Any) -> None:
-        for name, value in self._saved.values().items():
-            store[name] = value
+        self._saved.save_own_variables(store)
 
     def load_own_variables(self, store: Any) -> None:
-        self._saved.load({name: store[name][...] for name in store.keys()})  # noqa: SIM118 (it is no dict)
+        self._saved.load_own_variables(store)
 
     def get_config(self) -> dict[str, Any]:
         return self._binding.get_config()
-
-    def _after_loading(self) -> None:
-        """Keras goes on to call `build` and `load_own_variables`."""
-
-
-def _array(dataset: Any) -> Any:
-    """Read an HDF5 dataset. The format has no bfloat16, which it holds as plain pairs of bytes."""
-    return dataset[...].view(tf.bfloat16.as_numpy_dtype) if dataset.dtype.kind == "V" else dataset[...]

@@ -38,6 +38,7 @@ def run(computation: Callable[[], Any]) -> Any:
 
 def _run_in_graph(computation: Callable[[], Any]) -> Any:
     results: list[Any] = []
+    _compat.watch_owners()  # Layers that the program makes may be gone by the time of its update.
     rounding_scope = notes.carried(notes.STOCHASTIC)
 
     def trace() -> list[tf.Tensor]:

@@ -50,6 +50,8 @@ class Record(NamedTuple):
     """Their names, in the order in which the stages first use them."""
     rescored: Mapping[str, Scores] | None = None
     """What earlier checkpoints have scored since the validation changed, by the names of their folders."""
+    algorithms: str | None = None
+    """The optimizer's name, and after each `+` that of another which a group has."""
 
 
 class Checkpoint(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Callable, Collection, Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
-from ipu_optim.step import variables
+from ipu_optim.state import variables
 
 _Parts = Sequence[str]
 

@@ -1,10 +1,4 @@
-"""A run's variables, under the names that checkpoints store them by.
-
-weights/<variable>        the model
-slots/<variable>/<slot>   the optimizer's state for that variable
-optimizer/<name>          its counters, its loss scale, and scalars such as beta1_power
-newbob/<name>             the rate, and the history behind it
-"""
+"""A run's variables, under the names that checkpoints store them by: the model, the optimizer and Newbob."""
 
 from __future__ import annotations
 
@@ -14,40 +8,39 @@ from typing import Any, Collection, Iterable, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
+from ipu_optim.errors import does_not_fit
 from ipu_optim.factory import OptimizerFunction
-from ipu_optim.step import moving_average
-from ipu_optim.step.state import is_late_in, state_of
-from ipu_optim.step.store import PER_WEIGHT
-from ipu_optim.step.variables import MASTER_SUFFIX, tensorflow_name_of
+from ipu_optim.state import names
+from ipu_optim.state.formats import trainer
+from ipu_optim.state.formats.trainer import SCALARS, SLOTS, WEIGHTS
+from ipu_optim.state.plan import Policy
+from ipu_optim.state.snapshot import Key, Value
+from ipu_optim.state.variables import Writer
+from ipu_optim.step import moving_average, variables
+from ipu_optim.step.state import state_of
 from ipu_optim.training.errors import TrainingError
 from ipu_optim.training.newbob import Newbob
 from ipu_optim.training.storage.checkpoints import Checkpoint, Record
 from ipu_optim.training.storage.names import stored_names
 
-WEIGHTS, SLOTS, SCALARS = "weights/", "slots/", "optimizer/"
-_STREAK = f"{SCALARS}finite_streak"
-_REPORTS = (f"{SCALARS}gradient_norm", f"{SCALARS}learning_rate")
+_REPORTS = tuple(SCALARS + name for name in names.REPORTS)
 """The names that start so only tell of the last step. If that was skipped, they may well not be finite."""
-_OPTIONAL = (_STREAK, *_REPORTS, f"{SCALARS}consecutive_skipped_steps", "newbob/")
-"""These come and go with options that may change between two parts of a run, such as clipping."""
 _KERAS_SEED = re.compile(r"(.*/)?seed_generator_state(_\d+)?")
 """Earlier releases stored the counters of Keras 3's random layers, which now follow the stage's seed."""
-_LISTED = 12
+_NEW_FOLDER = "Undo the change, or use a new run folder, where trainer.initial_checkpoint can take over the weights."
 
 
 class State:
     def __init__(self, weights: Mapping[str, tf.Variable], function: OptimizerFunction, newbob: Newbob | None) -> None:
-        self.optimizer = function.to_config()["optimizer"]
+        self.optimizer, self.algorithms = function.to_config()["optimizer"], state_of(function).spec.label
         self._named = weights
         self.weights = [weight for weight in weights.values() if weight.dtype != tf.string]
         """All of the model's variables that hold numbers."""
         self.variables = {WEIGHTS + name: weight for name, weight in weights.items()}
         self._trained = [key for key, weight in self.variables.items() if weight.trainable and weight.dtype.is_floating]
-        for name, weight in weights.items():
-            for slot, variable in state_of(function).slots(weight).items():
-                self.variables[f"{SLOTS}{name}/{slot}"] = variable
-                self._trained.append(f"{SLOTS}{name}/{slot}")
-        self.variables.update({SCALARS + name: scalar for name, scalar in state_of(function).scalars.items()})
+        state = state_of(function)
+        self.variables.update(trainer.entries(state.scalars, {name: state.slots(w) for name, w in weights.items()}))
+        self._trained += [key for key in self.variables if key.startswith(SLOTS)]
         if newbob:
             self.variables.update({"newbob/learning_rate": newbob.learning_rate, "newbob/state": newbob.state})
         untrained = {WEIGHTS + name: w for name, w in weights.items() if WEIGHTS + name not in self._trained}
@@ -75,35 +68,12 @@ class State:
         spoilt = [key for key, value in self.variables.items() if key.startswith(_REPORTS) and not _is_finite(value)]
         return {**self.variables, **dict.fromkeys(spoilt, np.float32(0))}
 
-    def restore(self, checkpoint: Checkpoint) -> list[str]:
-        """Load all of a checkpoint, or, if it does not fit, nothing. Returns the weights that begin to train now."""
-        stored, problems = self._regrouped(_renamed(checkpoint, self._named).tensors), []
-        ours, theirs = _state_by_weight(self.variables, self._named), _state_by_weight(stored, self._named)
-        fresh = [name for name in self._named if ours[name] and not theirs[name]]
-        unsaved = {key for name in fresh for key in ours[name]}
-        keys = [key for key in {**self.variables, **stored} if not key.startswith(_OPTIONAL) and key not in unsaved]
-        # A float32 copy that the checkpoint lacks starts from its weight.
-        keys = [key for key in keys if key in stored or not (key.startswith(SLOTS) and key.endswith(MASTER_SUFFIX))]
-        if checkpoint.record.optimizer != self.optimizer:
-            problems.append(f"the optimizer was {checkpoint.record.optimizer}, and is now {self.optimizer}")
-            keys = [key for key in keys if key.startswith(WEIGHTS)]
-        found = {key: misfit(key, stored.get(key), self.variables.get(key)) for key in keys}
-        broken = tuple(f"{SLOTS}{key[len(WEIGHTS) :]}/" for key in keys if found[key] and key.startswith(WEIGHTS))
-        problems += [problem for key, problem in found.items() if problem and not key.startswith(broken)]
-        if problems:
-            fix = (
-                "Undo the change, or use a new run folder, where trainer.initial_checkpoint can take over the weights."
-            )
-            raise does_not_fit(checkpoint.path, problems, fix)
-        if _STREAK in self.variables and _STREAK not in stored:  # A scale that is newly dynamic starts as configured.
-            del stored[f"{SCALARS}loss_scale"]
-        for key in stored.keys() & self.variables.keys():
-            self.variables[key].assign(stored[key])
-        return fresh
-
     def load_scored_weights(self, checkpoint: Checkpoint) -> bool:
         """Give `weights` the values that a checkpoint's validation saw. Returns False if they do not fit."""
-        stored = weights_in(_renamed(checkpoint, self._named), scored_slot(checkpoint.record, checkpoint.tensors))
+        scored = weights_in(checkpoint, scored_slot(checkpoint.record, checkpoint.tensors))
+        stored = {
+            name: scored.get(old) for name, old in names_in(checkpoint.tensors, checkpoint.record, self._named).items()
+        }
         weights = {name: weight for name, weight in self._named.items() if weight.dtype != tf.string}
         if any(misfit(name, stored.get(name), weight) for name, weight in weights.items()):
             return False
@@ -111,16 +81,43 @@ class State:
             weight.assign(stored[name])
         return True
 
-    def _regrouped(self, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Give each weight that has moved into a group the algorithm's scalars which it shared until now."""
-        stored, trained = dict(tensors), {weight for weight, _ in _slots_in(tensors)}
-        for weight, slot in _slots_in(self.variables):
-            shared = SCALARS + slot[: -len(PER_WEIGHT)]
-            if is_late_in([slot]) and weight in trained and shared in tensors:
-                stored.setdefault(f"{SLOTS}{weight}/{slot}", tensors[shared])
-                if shared not in self.variables:
-                    stored.pop(shared, None)
-        return stored
+
+def resume(
+    checkpoint: Checkpoint, weights: Mapping[str, tf.Variable], function: OptimizerFunction, newbob: Newbob | None
+) -> list[str]:
+    """Load all of a checkpoint, or, if it does not fit, nothing. Returns the weights that have no optimizer state."""
+    state, record, tensors = state_of(function), checkpoint.record, checkpoint.tensors
+    stored_as, values = names_in(tensors, record, weights), trainer.under(WEIGHTS, tensors)
+    unknown = [name for name in values if name not in stored_as.values() and not _is_obsolete(name, weights)]
+    misfits = {name: misfit(WEIGHTS + name, values.get(stored_as[name]), weights[name]) for name in weights}
+    # An older record names only the algorithm outside any group.
+    algorithms = record.algorithms or "+".join([record.optimizer, *state.spec.label.split("+")[1:]])
+    fitting: dict[Key, tf.Variable] = {
+        stored_as[name]: weight
+        for name, weight in weights.items()
+        if variables.is_supported(weight) and not misfits[name]
+    }
+    plan = state.plan(trainer.read(tensors, algorithms), fitting, Policy.RESUME)
+    problems = [*plan.problems, *filter(None, misfits.values())]
+    problems += [f"{WEIGHTS}{name} is only in the checkpoint" for name in unknown]
+    if problems:
+        raise refusal(checkpoint.path, problems, _NEW_FOLDER)
+    Writer().write([(weight, values[stored_as[name]]) for name, weight in weights.items()])
+    state.store().apply(plan, fitting, Writer())
+    if newbob and "newbob/state" in tensors:
+        newbob.state.assign(tensors["newbob/state"])
+        newbob.resume(started_at=record.config.get("learning_rate"))
+    return [name for name in weights if stored_as[name] in plan.fresh]
+
+
+def check_nothing_is_dropped(checkpoint: Checkpoint, function: OptimizerFunction) -> None:
+    """Once the update is built, refuse the state of weights that do not train now. The next save would lose it."""
+    store = state_of(function).store()
+    left = [variables.name_of(weight) for weight in store.waiting_weights()]
+    left += store.waiting_names()
+    if left:
+        problems = [f"it has optimizer state for {name}, which does not train now" for name in left]
+        raise refusal(checkpoint.path, problems, _NEW_FOLDER)
 
 
 def names_in(keys: Iterable[str], record: Record, weights: Mapping[str, tf.Variable]) -> dict[str, str]:
@@ -131,36 +128,6 @@ def names_in(keys: Iterable[str], record: Record, weights: Mapping[str, tf.Varia
 
 def _is_obsolete(name: str, weights: Collection[str]) -> bool:
     return name not in weights and bool(_KERAS_SEED.fullmatch(name))
-
-
-def _renamed(checkpoint: Checkpoint, weights: Mapping[str, tf.Variable]) -> Checkpoint:
-    """Return a checkpoint under the names that these weights have here."""
-    ours = {stored: name for name, stored in names_in(checkpoint.tensors, checkpoint.record, weights).items()}
-    tensors = {}
-    for key, value in checkpoint.tensors.items():
-        if key.startswith(SLOTS):
-            ((name, slot),) = _slots_in([key])
-            tensors[f"{SLOTS}{ours.get(name, name)}/{slot}"] = value
-        elif not key.startswith(WEIGHTS):
-            tensors[key] = value
-        elif not _is_obsolete(name := key[len(WEIGHTS) :], weights):
-            tensors[WEIGHTS + ours.get(name, name)] = value
-    return checkpoint._replace(tensors=tensors)
-
-
-def _slots_in(keys: Iterable[str]) -> list[tuple[str, str]]:
-    """Return the weight's name and the slot's, for each key that is of a slot."""
-    return [key[len(SLOTS) :].rpartition("/")[::2] for key in keys if key.startswith(SLOTS)]
-
-
-def _state_by_weight(keys: Collection[str], weights: Mapping[str, tf.Variable]) -> dict[str, list[str]]:
-    """Return the keys of each weight's state. An optimizer that makes variables itself names them after the weight."""
-    scalars = [key for key in keys if key.startswith(SCALARS) and not key.startswith(_OPTIONAL)]
-    marks = {name: f"/{tensorflow_name_of(weight)}/" for name, weight in weights.items()}
-    found = {name: [key for key in scalars if mark in key[len(SCALARS) - 1 :]] for name, mark in marks.items()}
-    for weight, slot in _slots_in(keys):
-        found.setdefault(weight, []).append(f"{SLOTS}{weight}/{slot}")
-    return found
 
 
 def _is_finite(variable: tf.Variable) -> bool:
@@ -176,36 +143,25 @@ def scored_slot(record: Record, keys: Iterable[str]) -> str | None:
     if not (record.averaged or any(key.startswith("moving_average") and value for key, value in record.config.items())):
         return None
     stored = {key.rpartition("/")[2] for key in keys if key.startswith(SLOTS)}
-    return moving_average.SLOT if moving_average.SLOT in stored else moving_average.OFFSET
+    return names.AVERAGE if names.AVERAGE in stored else names.AVERAGE_OFFSET
 
 
 def weights_in(checkpoint: Checkpoint, slot: str | None) -> dict[str, np.ndarray]:
     """Return the weights by their names. One that has this slot is replaced by the average which that stands for."""
-    weights = {key[len(WEIGHTS) :]: value for key, value in checkpoint.tensors.items() if key.startswith(WEIGHTS)}
+    weights = trainer.under(WEIGHTS, checkpoint.tensors)
     for name, value in weights.items():
         if slot and f"{SLOTS}{name}/{slot}" in checkpoint.tensors:
             weights[name] = moving_average.as_weight(checkpoint.tensors[f"{SLOTS}{name}/{slot}"], value, slot)
     return weights
 
 
-def late_in(checkpoint: Checkpoint, weights: Mapping[str, tf.Variable]) -> set[str]:
-    """Name the weights that need optimizer scalars of their own: they have had them, or have not trained so far."""
-    slots = _slots_in(_renamed(checkpoint, weights).tensors)
-    untrained = set(weights) - {weight for weight, _ in slots} if slots else set()
-    return untrained | {weight for weight, slot in slots if is_late_in([slot])}
-
-
-def misfit(name: str, stored: np.ndarray | None, variable: tf.Variable | None) -> str | None:
+def misfit(name: str, stored: Value | None, variable: tf.Variable) -> str | None:
     """Say how a stored value differs from the variable that should take it, if it does."""
-    if variable is None:
-        return f"{name} is only in the checkpoint"
     if stored is None:
         return f"{name} is not in the checkpoint"
     was, now = (f"{tf.as_dtype(x.dtype).base_dtype.name} {list(x.shape)}" for x in (stored, variable))
     return f"{name} was {was}, and is now {now}" if was != now else None
 
 
-def does_not_fit(path: Any, problems: Sequence[str], fix: str) -> TrainingError:
-    more = [f"and {len(problems) - _LISTED} more"] if len(problems) > _LISTED else []
-    lines = "".join(f"  {problem}\n" for problem in [*problems[:_LISTED], *more])
-    return TrainingError(f"The checkpoint {path} does not fit:\n{lines}{fix}")
+def refusal(path: object, problems: Sequence[str], fix: str) -> TrainingError:
+    return TrainingError(does_not_fit(f"The checkpoint {path}", problems, fix))

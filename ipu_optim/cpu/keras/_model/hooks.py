@@ -80,9 +80,8 @@ def _init_model(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any
     saved = {key: kwargs.pop(key) for key in saving.KEYS.intersection(kwargs)}
     if marks.extends_models():
         attach(model)
-        loading = _compat.Callers().locals_of("", "from_config") or {}
-        is_loaded = is_subclassed(model) and loading.get("cls") is type(model)
-        saving.restore(model, saved or (loading.get("config") if is_loaded else None))
+        cls, config, *_ = *_compat.Callers().arguments_of("from_config"), None, None
+        saving.restore(model, saved or (config if is_subclassed(model) and cls is type(model) else None))
     stock(model, *args, **kwargs)
 
 

@@ -17,11 +17,12 @@ Supplied = Mapping[str, Any]
 """The last stage's outputs, by the names that the `outputs` option gives them."""
 
 
-class Reading(NamedTuple):
+class GroupValues(NamedTuple):
     """The values for one group, or for the rest."""
 
     rate: tf.Tensor
-    changing: Mapping[str, tf.Tensor]
+    scheduled: Mapping[str, tf.Tensor]
+    """The other options that change over the run."""
     started: tf.Tensor | None
     """None for weights that are never frozen."""
 
@@ -29,7 +30,7 @@ class Reading(NamedTuple):
         return value if self.started is None else tf.where(self.started, value, 0.0)
 
 
-class Readings:
+class Hyperparameters:
     """Reads each source once, however many groups have it. `values` may be replaced by their means over replicas."""
 
     def __init__(self, spec: Spec, groups: Iterable[Group | None], supplied: Supplied, count: tf.Variable) -> None:
@@ -62,7 +63,7 @@ class Readings:
         value = self.values[_key(option)]
         return tf.clip_by_value(value, 2.0**-100, tf.float32.max) if option.is_foreign else value
 
-    def by_group(self, factor: Any, detach: Callable[[tf.Tensor], tf.Tensor]) -> dict[Group | None, Reading]:
+    def by_group(self, factor: Any, detach: Callable[[tf.Tensor], tf.Tensor]) -> dict[Group | None, GroupValues]:
         """Every rate is multiplied by `factor`, if there is one. Each number passes through `detach` at the end."""
 
         @functools.lru_cache(maxsize=None)
@@ -72,23 +73,23 @@ class Readings:
                 value = value if each is None else value * each
             return detach(value)
 
-        def reading(group: Group | None) -> Reading:
+        def of_group(group: Group | None) -> GroupValues:
             source, scale = (group if group.has_rate else None, group.learning_rate_scale) if group else (None, None)
-            changing = {name: final(_key(option)) for name, option in self._spec.of(group).changing.items()}
+            scheduled = {name: final(_key(option)) for name, option in self._spec.of(group).changing.items()}
             started = self.values[group.start_step] > 0.5 if group and group.start_step else None
-            return Reading(final(source, is_rate=True, scale=scale), changing, started)
+            return GroupValues(final(source, is_rate=True, scale=scale), scheduled, started)
 
-        return {group: reading(group) for group in self._groups}
+        return {group: of_group(group) for group in self._groups}
 
-    def usable(self, readings: Mapping[Group | None, Reading]) -> list[tf.Tensor]:
+    def usable(self, by_group: Mapping[Group | None, GroupValues]) -> list[tf.Tensor]:
         """Return the conditions that the values from the user's code are numbers. Those of frozen groups may not be."""
         conditions = []
-        for group, reading in readings.items():
+        for group, values in by_group.items():
             spec = self._spec.of(group)
-            foreign = [reading.changing[name] for name, source in spec.changing.items() if source.is_foreign]
+            foreign = [values.scheduled[name] for name, source in spec.changing.items() if source.is_foreign]
             if (group is None or group.has_rate) and (self._is_supplied or spec.options.rate_is_foreign):
-                foreign.append(reading.rate)
-            conditions += [tf.math.is_finite(reading.unless_frozen(value)) for value in foreign]
+                foreign.append(values.rate)
+            conditions += [tf.math.is_finite(values.unless_frozen(value)) for value in foreign]
         clip_norm = self._spec.options.clip_norm
         is_foreign = isinstance(clip_norm, Changing) and clip_norm.is_foreign
         return conditions + ([self.values[_key(clip_norm)] >= 0] if is_foreign else [])

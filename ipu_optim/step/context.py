@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ipu_optim.targets import Accumulation, Target
 
 
-class Surroundings(NamedTuple):
+class UpdateContext(NamedTuple):
     target: Target
     accumulation: Accumulation | None
     """That of a pipeline or an accumulation wrapper. Without one, the step accumulates by itself."""

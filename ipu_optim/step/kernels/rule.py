@@ -1,0 +1,88 @@
+"""Running an `UpdateRule` on the state that it declares."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Mapping, Sequence
+
+import tensorflow as tf
+
+from ipu_optim import _compat, schema
+from ipu_optim.device.numbers import FLOAT_TYPES
+from ipu_optim.errors import suggest
+from ipu_optim.spec.specification import Spec
+from ipu_optim.state import names
+from ipu_optim.state.cohorts import Cohort
+from ipu_optim.state.store import Store
+from ipu_optim.step import narrowing
+from ipu_optim.step.decay import Decay
+from ipu_optim.step.kernels.base import Item
+from ipu_optim.step.rule import Formula, formula_of
+from ipu_optim.targets import Target
+
+
+def stored_as_asked(formula: Formula, spec: Spec) -> Formula:
+    """Return the formula with the dtypes that `state_dtype` gives its slots."""
+    slots, chosen = formula.slots, spec.options.state_dtype
+    usual, named = (chosen, {}) if isinstance(chosen, str) else ("float32", chosen)
+    for name in set(named) - set(slots):
+        problem = f"{spec.algorithm.name} has no such slot (it has {', '.join(slots) or 'none'}).{suggest(name, slots)}"
+        schema.refuse(f"state_dtype.{name}", named[name], problem)
+    return formula._replace(dtypes={n: tf.as_dtype(named.get(n) or slot.dtype or usual) for n, slot in slots.items()})
+
+
+class RuleKernel:
+    needs_float32_weights = False
+    applies_constraints = False
+
+    def __init__(self, spec: Spec, store: Store) -> None:
+        self._spec, self._store = spec, store
+        self._slot_names: dict[str, None] = {}
+        self._unfit: dict[str, str] = {}
+
+    def trace(
+        self, build: Callable[[], Any], items: Mapping[Cohort, Sequence[Item]], decay: Decay, target: Target
+    ) -> None:
+        formula = decay.within(stored_as_asked(formula_of(build()), self._spec))
+        dtypes = {dtype.name for dtype in formula.dtypes.values()}
+        for dtype in dtypes - set(FLOAT_TYPES) if target.is_ipu else ():
+            schema.refuse("state_dtype", dtype, "an IPU has no such type. Use float16 or float32.")
+        outline = target.outlined if self._spec.options.outline_updates else None
+        dither = (
+            narrowing.dither_at(self._store.scalars["applied_steps"].read_value()) if dtypes - {"float32"} else None
+        )
+        for cohort in sorted(items, key=lambda cohort: not cohort.is_first):
+            variables = {
+                name: self._store.cohort_scalar(cohort, name, initial, tf.as_dtype(dtype))
+                for name, (initial, dtype) in formula.initial_scalars().items()
+            }
+            scalars = {name: variable.read_value() for name, variable in variables.items()}
+            for item in items[cohort]:
+                slots = self._slots(formula, item)
+                with _compat.colocated(item.updated):
+                    formula.apply(item.updated, item.gradient, slots, scalars, dither, outline)
+            formula.advance(variables, scalars)
+
+    def _slots(self, formula: Formula, item: Item) -> dict[str, tf.Variable | None]:
+        store = self._store
+        for name, (shape, initial) in formula.slots_for(item.weight).items():
+            dtype = formula.dtypes[name]
+            if name not in self._slot_names:
+                self._slot_names[name] = None
+                if (name, dtype.name) in formula.unfit:
+                    self._unfit[name] = f"in {dtype.name}: {formula.unfit[name, dtype.name]}"
+            if name not in store.slots_of(item.weight):
+                store.add_slot(
+                    item.weight, name, _compat.create_slot(item.updated, formula.name, initial, shape, dtype)
+                )
+        slots = store.slots_of(item.weight)
+        if item.updated is not item.weight:
+            store.for_savers.add_master(slots, formula.slots, store.scalars[names.LOSS_SCALE])
+        return {name: slots.get(name) for name in formula.slots}
+
+    def slot_names(self) -> Sequence[str]:
+        return list(self._slot_names)
+
+    def check_state_dtypes(self) -> None:
+        for slot, reason in self._unfit.items():
+            problem = f"{self._spec.algorithm.name} cannot keep {slot} {reason}"
+            schema.refuse("state_dtype", self._spec.options.state_dtype, problem)
