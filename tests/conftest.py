@@ -87,6 +87,12 @@ def skipping(request, monkeypatch):
 
 
 @pytest.fixture
+def no_compile_check(monkeypatch):
+    """For a program that no IPU would compile, such as one in bfloat16 or one that calls back into Python."""
+    monkeypatch.setenv("IPU_OPTIM_COMPILE_CHECK", "off")
+
+
+@pytest.fixture
 def scratch_registry(monkeypatch):
     """Lets a test register optimizers without leaving them behind."""
     import ipu_optim

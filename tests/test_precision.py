@@ -58,6 +58,7 @@ def test_without_master_weights_only_the_result_is_rounded(factory):
 @pytest.mark.representatives(2)
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize(("master_weights", "expected"), [(False, 1.0), (None, 1 - 2**-7)])
+@pytest.mark.usefixtures("no_compile_check")
 def test_small_updates_add_up_only_in_master_weights(dtype, master_weights, expected, mode):
     function = sgd(2**-13, master_weights=master_weights, loss_scale=128)
     assert train(function, [[1] * 64], mode, initial=[1], dtype=dtype, repeat_count=64).w == expected

@@ -10,6 +10,7 @@ from ipu_optim.cpu._engine import arguments, program, system
 from ipu_optim.cpu._engine.settings import Group, Settings, check_poplar_options
 from ipu_optim.device import numbers
 from ipu_optim.device.arithmetic import Behaviour
+from ipu_optim.device.memory import RemoteMemory
 
 
 class SelectionOrder(enum.Enum):
@@ -108,13 +109,18 @@ def configure_ipu_system(config: IPUConfig, device: str = "cpu", reset_configura
     if not isinstance(config, IPUConfig):
         raise TypeError(f"config must be an IPUConfig, not a {type(config).__name__}.")
     _check(config)
-    behaviour = config.floating_point_behaviour
+    behaviour, connection = config.floating_point_behaviour, config.device_connection
     counts = arguments.as_list(config.auto_select_ipus) or [None] * len(arguments.as_list(config.select_ipus))
     new = system.Configuration(
         tuple(counts or [1]),
         io_tiles=config.io_tiles.num_io_tiles > 0,
         overflow_is_visible=numbers.overflow_is_visible(behaviour),
         recomputes=bool(config.allow_recompute),
+        remote_memory=RemoteMemory(
+            connection.type is DeviceConnectionType.ALWAYS or connection.enable_remote_buffers,
+            config.optimizations.minimum_remote_tensor_size,
+        ),
+        attaches_on_demand=connection.type is DeviceConnectionType.ON_DEMAND,
     )
     if not reset_configuration and system.state.configuration not in (None, new):
         message = "The system is already configured otherwise. Pass reset_configuration=True."

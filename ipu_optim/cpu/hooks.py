@@ -9,13 +9,15 @@ import tensorflow as tf
 
 from ipu_optim.cpu import _alias
 from ipu_optim.cpu._alias import served as api
-from ipu_optim.cpu._engine import arithmetic, markers, program, system, watching
+from ipu_optim.cpu._engine import arithmetic, markers, program, system, verdict, watching
 from ipu_optim.cpu._engine.accumulation import current as current_accumulation
 from ipu_optim.cpu._engine.accumulation import dtype_for as accumulator_dtype
 from ipu_optim.cpu._engine.arithmetic import NOT_FOR_THE_SDK as ARITHMETIC_IS_NOT_FOR_THE_SDK
 from ipu_optim.cpu._engine.arithmetic import VARIABLE as ARITHMETIC_VARIABLE
 from ipu_optim.cpu._engine.arithmetic import is_chosen as arithmetic_is_chosen
 from ipu_optim.cpu._engine.arithmetic import is_the_ipus as uses_ipu_arithmetic
+from ipu_optim.cpu._engine.compiling import Problem
+from ipu_optim.cpu._engine.compiling import is_on as checks_compiling
 from ipu_optim.cpu._engine.dataflow import is_bookkeeping
 from ipu_optim.cpu._engine.functions import BRANCHES, CALLS, LOOPS
 from ipu_optim.cpu._engine.host import run as run_on_host
@@ -25,6 +27,7 @@ from ipu_optim.cpu._engine.sparse import dense as dense_gradient
 from ipu_optim.cpu._engine.stages import ALL_DEVICES, Stage, differentiated_by
 from ipu_optim.cpu._engine.tally import collecting as counting_lost_values
 from ipu_optim.cpu._engine.watching import Traced, watched_by
+from ipu_optim.device.memory import RemoteMemory
 
 __all__ = [  # noqa: RUF022
     # Setting it up.
@@ -50,6 +53,9 @@ __all__ = [  # noqa: RUF022
     "Stage",
     "ALL_DEVICES",
     "refusals",
+    "Problem",
+    "checks_compiling",
+    "remote_memory",
     "CALLS",
     "LOOPS",
     "BRANCHES",
@@ -73,6 +79,11 @@ def install(name: str) -> None:
 def configuration() -> system.Configuration | None:
     """Return what `configure_ipu_system` was last given, if it was called."""
     return system.state.configuration
+
+
+def remote_memory() -> RemoteMemory:
+    """Return what the next program can offload to. Before the system is configured, that is the default."""
+    return verdict.remote_memory(system.state.configuration, has_run=system.state.has_run)
 
 
 def is_tracing() -> bool:

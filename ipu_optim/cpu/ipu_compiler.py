@@ -19,10 +19,11 @@ def compile(computation: Callable[..., Any], inputs: Sequence[Any] | None = None
     if inputs is not None and not isinstance(inputs, (list, tuple)):
         raise TypeError(f"inputs must be a list, not a {type(inputs).__name__}.")
     placed = program.current_ordinal() is not None or program.is_tracing()
+    passed = tf.convert_to_tensor if program.is_tracing() else markers.argument
     graph = None if tf.executing_eagerly() or tf.inside_function() else tf.compat.v1.get_default_graph()
 
     def traced() -> Any:
-        outputs = computation(*tf.nest.map_structure(tf.convert_to_tensor, list(inputs or ())))
+        outputs = computation(*tf.nest.map_structure(passed, list(inputs or ())))
         if _holds_estimator_spec(outputs):
             raise ValueError("The computation returns an estimator's spec. Leave compile out: IPUEstimator does that.")
         if not (placed or _places_itself() or _does_nothing(outputs)):

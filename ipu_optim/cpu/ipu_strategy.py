@@ -9,7 +9,7 @@ from typing import Any, Callable, Mapping, Sequence
 import tensorflow as tf
 
 from ipu_optim.cpu import _compat
-from ipu_optim.cpu._engine import arithmetic, functions, markers, program, system
+from ipu_optim.cpu._engine import arithmetic, functions, host, markers, program, system
 from ipu_optim.cpu.ops import cross_replica_ops
 
 _KERAS_STEP = (
@@ -57,7 +57,8 @@ class IPUStrategyV1(tf.distribute.OneDeviceStrategy):
             raise ValueError("IPUStrategy.run does not run Python eagerly. Decorate the function with tf.function.")
         token = system.scoped_ordinal.set(self._device_ordinal)
         try:
-            return super().run(self._as_program(fn), args, kwargs, options)
+            with host.raising_warnings():
+                return super().run(self._as_program(fn), args, kwargs, options)
         finally:
             system.scoped_ordinal.reset(token)
 

@@ -57,15 +57,15 @@ def _loop(
             return [index + 1, results]
 
     def proceed(index: tf.Tensor, values: list[Any]) -> tf.Tensor:
-        within = True if maximum_iterations is None else index < tf.cast(maximum_iterations, tf.int32)
-        return tf.logical_and(within, condition(*values))
+        return tf.convert_to_tensor(condition(*values))
 
     def traced() -> Any:
         values = [] if inputs is None else [_loop_value(value) for value in arguments.as_list(inputs)]
-        done, values = tf.while_loop(proceed, iteration, [0, values], parallel_iterations=1)
+        most = None if maximum_iterations is None else tf.cast(maximum_iterations, tf.int32)
+        done, values = tf.while_loop(proceed, iteration, [0, values], parallel_iterations=1, maximum_iterations=most)
         return tf.group(done) if not values else values[0] if len(values) == 1 else values
 
-    return program.run(traced)
+    return program.run(traced, on_any_device=True)
 
 
 def _loop_value(value: Any) -> Any:

@@ -11,6 +11,11 @@ def ipus_per_replica(highest_ipu: int) -> int:
     return 1 << highest_ipu.bit_length()
 
 
+def replica_count(ipus: int | None, highest_ipu: int) -> int:
+    """A device that was chosen by its hardware id has None, and is taken to hold one replica."""
+    return max((ipus or 1) // ipus_per_replica(highest_ipu), 1)
+
+
 def ipus_problem(ipus: int, highest_ipu: int) -> str | None:
     """Say why a device of so many IPUs cannot run a program, or return None."""
     needed = ipus_per_replica(highest_ipu)

@@ -61,7 +61,7 @@ class _Planner:
         self._layers: list[inventory.Layer] = []
         self._plan: Plan | None = None
         self._gauge: scales.Gauge | None = None
-        self._just_measured = self._has_measured = self.is_done = False
+        self._just_planned = self._just_measured = self._has_measured = self.is_done = False
 
     def see_layer(self, position: int, name: str, ops: Sequence[tf.Operation], adds_loss: bool) -> None:
         self._layers.append(inventory.Layer(position, name, ops, adds_loss))
@@ -69,13 +69,19 @@ class _Planner:
     def see(self, traced: hooks.Traced) -> None:
         layers, self._layers = sorted(self._layers, key=lambda layer: layer.position), []
         self._just_measured = bool(self._micro_batches and traced.result)
-        if self._plan is None and (self._just_measured or not self._micro_batches):
+        self._just_planned = self._plan is None and (self._just_measured or not self._micro_batches)
+        if self._just_planned:
             self._plan = estimate.plan_of(traced, layers, self._ipu_memory)
-        if not self._micro_batches:
-            raise _Planned
         if self._just_measured:  # A tf.function that makes variables is traced twice.
             self._gauge = self._gauge or scales.Gauge()
             self._gauge.attach(traced)
+
+    def see_problems(self, problems: Sequence[hooks.Problem]) -> None:
+        if self._plan and self._just_planned:
+            found = [f"An IPU {'would' if error else 'may'} refuse this. {message}" for error, message in problems]
+            self._plan = dataclasses.replace(self._plan, problems=[*found, *self._plan.problems])
+        if not self._micro_batches:
+            raise _Planned
 
     def run(self, micro_batch: Callable[[], Any]) -> tf.Operation:
         def step(done: tf.Tensor) -> list[tf.Tensor]:

@@ -6,6 +6,7 @@ from typing import Callable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
+from ipu_optim.device.memory import RemoteMemory
 from ipu_optim.device.pipelines import Pipeline
 from ipu_optim.planning.inventory import Weight, size_of
 from ipu_optim.planning.results import Plan
@@ -15,16 +16,25 @@ from ipu_optim.state.names import MASTER
 _GOOD_RAMP = 0.9
 
 
-def for_plan(plan: Plan, pipeline: Pipeline, weights: Mapping[int, Sequence[Weight]], can_split: bool) -> list[str]:
+def for_plan(
+    plan: Plan,
+    pipeline: Pipeline,
+    weights: Mapping[int, Sequence[Weight]],
+    can_split: bool,
+    offloaded: Mapping[str, int],
+    remote: RemoteMemory,
+) -> list[str]:
     return [
-        *_for_memory(plan, weights),
+        *_for_memory(plan, weights, offloaded, remote),
         *_for_stash(plan),
         *_for_count(plan, pipeline),
         *(_for_split(plan) if can_split else ()),
     ]
 
 
-def _for_memory(plan: Plan, weights: Mapping[int, Sequence[Weight]]) -> Iterator[str]:
+def _for_memory(
+    plan: Plan, weights: Mapping[int, Sequence[Weight]], offloaded: Mapping[str, int], remote: RemoteMemory
+) -> Iterator[str]:
     def saving(of_weight: Callable[[Weight], int]) -> str | None:
         most, ipu = max((sum(map(of_weight, own)), ipu) for ipu, own in weights.items())
         return f"{short(most, 'B')} on IPU {ipu}" if most else None
@@ -42,10 +52,11 @@ def _for_memory(plan: Plan, weights: Mapping[int, Sequence[Weight]]) -> Iterator
     copies = saving(lambda weight: sum(size_of(piece) for piece in weight.state if piece.name == MASTER))
     if copies and "state" in plan.on_chip:
         yield f"Stochastic rounding with master_weights=False, in place of float32 copies, saves {copies}."
-    others = set(plan.on_chip) - {"state"}
-    offloaded = saving(lambda weight: weight.held(plan.on_chip) - weight.held(others))
-    if offloaded:
-        yield f"Leaving offload_weight_update_variables at its default saves {offloaded}."
+    freed = saving(lambda weight: weight.held(offloaded) - weight.held({"state": remote.smallest, **offloaded}))
+    if freed and remote.available:
+        yield f"Leaving offload_weight_update_variables at its default saves {freed}."
+    elif freed:
+        yield f"Offloading state, which needs IPUConfig.device_connection.enable_remote_buffers, saves {freed}."
 
 
 def _for_stash(plan: Plan) -> Iterator[str]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Collection, Sequence
+from typing import Any, Mapping, Sequence
 
 import tensorflow as tf
 
 from ipu_optim.cpu import hooks
 from ipu_optim.cpu.hooks import Traced
 from ipu_optim.device.pipelines import Pipeline
+from ipu_optim.device.replication import replica_count
 from ipu_optim.planning import advice, splitting, timeline
 from ipu_optim.planning.inventory import Inventory, Layer, Part, size_of
 from ipu_optim.planning.results import Costs, Ipu, Plan, Split, Stage
@@ -22,9 +23,11 @@ def plan_of(traced: Traced, layers: Sequence[Layer], ipu_memory: int) -> Plan:
     pipeline = Pipeline(
         traced.plan.schedule, devices, bool(traced.result), bool(configuration and configuration.io_tiles)
     )
-    on_chip = traced.plan.offloading.on_chip()
+    remote, highest = hooks.remote_memory(), max(0, *tf.nest.flatten(list(traced.plan.devices)))
+    replicas = replica_count(configuration.ipus[0] if configuration else 1, highest)
+    offloaded = traced.plan.offloading.smallest_offloaded(remote, replicas)
     parts = inventory.parts([stage.ops for stage in traced.stages])
-    staged = [_stage(part, stage, pipeline, on_chip) for part, stage in zip(parts, traced.stages)]
+    staged = [_stage(part, stage, pipeline, offloaded) for part, stage in zip(parts, traced.stages)]
     ipus = [_ipu(ipu, [stage for stage in staged if stage.ipu == ipu], ipu_memory) for ipu in sorted(set(devices))]
     count = None if tf.is_tensor(traced.plan.count) else traced.plan.count
     most = max(ipu.flops for ipu in ipus)
@@ -37,7 +40,7 @@ def plan_of(traced: Traced, layers: Sequence[Layer], ipu_memory: int) -> Plan:
         training=pipeline.training,
         count=count,
         recomputation=configuration.recomputes if configuration else None,
-        on_chip=sorted(on_chip),
+        on_chip=sorted({"weights", "accumulators", "state", "stash"} - offloaded.keys()),
         ipu_memory=ipu_memory,
         balance=balance,
         ramp=pipeline.ramp(count) if count else None,
@@ -48,13 +51,14 @@ def plan_of(traced: Traced, layers: Sequence[Layer], ipu_memory: int) -> Plan:
     can_split = layers and len(ipus) == len(staged)
     if can_split:
         plan = dataclasses.replace(
-            plan, split=_split(inventory.parts([layer.ops for layer in layers]), layers, plan, pipeline)
+            plan, split=_split(inventory.parts([layer.ops for layer in layers]), layers, plan, pipeline, offloaded)
         )
     weights = {ipu.ipu: [w for part, s in zip(parts, staged) if s.ipu == ipu.ipu for w in part.weights] for ipu in ipus}
-    return dataclasses.replace(plan, advice=advice.for_plan(plan, pipeline, weights, bool(can_split)))
+    advised = advice.for_plan(plan, pipeline, weights, bool(can_split), offloaded, remote)
+    return dataclasses.replace(plan, advice=advised)
 
 
-def _stage(part: Part, stage: hooks.Stage, pipeline: Pipeline, on_chip: Collection[str]) -> Stage:
+def _stage(part: Part, stage: hooks.Stage, pipeline: Pipeline, offloaded: Mapping[str, int]) -> Stage:
     depth, is_last = pipeline.stash_depth(stage.number), stage.number == len(pipeline.devices) - 1
     kept = sum(part.kept.values())
     return Stage(
@@ -64,7 +68,7 @@ def _stage(part: Part, stage: hooks.Stage, pipeline: Pipeline, on_chip: Collecti
         weight_bytes=sum(size_of(w.variable) for w in part.weights),
         accumulator_bytes=sum(size_of(w.accumulator) for w in part.weights),
         state_bytes=sum(size_of(piece) for w in part.weights for piece in w.state),
-        on_chip_bytes=sum(w.held(on_chip) for w in part.weights),
+        on_chip_bytes=sum(w.held(offloaded) for w in part.weights),
         stash_bytes=depth * kept,
         stash_bytes_with_recomputation=depth * (sum(map(size_of, stage.inputs)) + part.not_recomputed),
         ipu=stage.ipu,
@@ -84,11 +88,13 @@ def _refusals(pipeline: Pipeline, count: int | None) -> list[str]:
     return [f"An IPU would refuse this. {message}" for message in found if message]
 
 
-def _split(parts: Sequence[Part], layers: Sequence[Layer], plan: Plan, pipeline: Pipeline) -> Split | None:
+def _split(
+    parts: Sequence[Part], layers: Sequence[Layer], plan: Plan, pipeline: Pipeline, offloaded: Mapping[str, int]
+) -> Split | None:
     """Layers that share a weight stay together, and so do those that add a loss and the end of the model."""
     ends = [len(parts) - 1 if layer.adds_loss else part.last_sharer for part, layer in zip(parts, layers)]
     no_cut_before = {cut for start, end in enumerate(ends) for cut in range(start + 1, end + 1)}
-    held = [sum(weight.held(plan.on_chip) for weight in part.weights) for part in parts]
+    held = [sum(weight.held(offloaded) for weight in part.weights) for part in parts]
 
     def fits(stage: int, start: int, stop: int) -> bool:
         if plan.recomputation:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import collections
+import math
 from dataclasses import dataclass, field
-from typing import Any, Iterable, NamedTuple, Sequence
+from typing import Any, Iterable, Mapping, NamedTuple, Sequence
 
 import tensorflow as tf
 
 from ipu_optim import _compat
 from ipu_optim.cpu import hooks
 from ipu_optim.cpu.hooks import Traced
-from ipu_optim.device.memory import SMALLEST_OFFLOADED
 from ipu_optim.planning import flops, optimizer_state
 
 _ALIASES = ("Identity", "IdentityN", "Reshape", "Squeeze", "ExpandDims", "StopGradient", "Snapshot", "EnsureShape")
@@ -30,12 +30,10 @@ class Weight(NamedTuple):
     accumulator: tf.TensorSpec | None
     state: Sequence[optimizer_state.Piece]
 
-    def held(self, kinds: Iterable[str]) -> int:
-        """Return its bytes on a chip that keeps these kinds. Small state is never offloaded."""
-        state = [size_of(piece) for piece in self.state]
-        sizes = {"weights": size_of(self.variable), "accumulators": size_of(self.accumulator), "state": sum(state)}
-        small = 0 if "state" in kinds else sum(size for size in state if size < SMALLEST_OFFLOADED)
-        return small + sum(sizes.get(kind, 0) for kind in kinds)
+    def held(self, offloaded: Mapping[str, int]) -> int:
+        """Return its bytes on chip. `offloaded` has the kinds that leave, each with the size from which they do."""
+        tensors = [("weights", self.variable), ("accumulators", self.accumulator), *(("state", x) for x in self.state)]
+        return sum(size_of(x) for kind, x in tensors if size_of(x) < offloaded.get(kind, math.inf))
 
 
 @dataclass

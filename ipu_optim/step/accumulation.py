@@ -21,10 +21,17 @@ _SUMS_IN_KERAS = (
 
 
 def completed(options: Options, outside: Accumulation | None) -> Accumulation:
-    """Fill in what is not known with what the options ask for. A count that remains unknown is taken for 1."""
+    """Fill in what is not known with what the options ask for. A count that remains unknown is taken for 1.
+
+    The count is then that of all the micro-batches in an update.
+    """
     how = outside or Accumulation()
     count = options.gradient_accumulation_count or (1 if how.count is None else how.count)
-    return how._replace(count=count, method=how.method or options.accumulation_method)
+    return how._replace(
+        count=count if how.serial == 1 else count * how.serial,
+        serial=1,
+        method=how.method or options.accumulation_method,
+    )
 
 
 def multiple(how: Accumulation) -> Any:
@@ -56,7 +63,7 @@ def for_exchange(gradients: Gradients, options: Options, how: Accumulation) -> t
 
 def check_accumulators(options: Options, outside: Accumulation, dtypes: set[tf.DType]) -> None:
     """Refuse float16 sums whose overflow nothing would see or prevent. `dtypes` are those of the accumulators."""
-    sums = outside.method == "SUM" and (tf.is_tensor(outside.count) or outside.count != 1)
+    sums = outside.method == "SUM" and (tf.is_tensor(outside.count) or outside.count != 1 or outside.serial != 1)
     if sums and tf.float16 in dtypes and options.reduction == "mean" and not options.dynamic_scale:
         fix = f"Accumulate in float32, or as a running mean, which gradient_dtype='float16' asks for. {_FIX}"
         raise ConfigError(

@@ -25,6 +25,10 @@ class Accumulation(NamedTuple):
     shards_state: bool = False
     by_keras: bool = False
     """Whether a Keras model accumulates, whose settings a message must then name."""
+    serial: int = 1
+    """A pipeline's `batch_serialization_iterations`. It accumulates that many times its count."""
+    sharded_from: int | None = None
+    """The bytes from which a slot is sharded over replicas, if any is."""
 
 
 class Target(abc.ABC):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Mapping
 
 import tensorflow as tf
 
 from ipu_optim import _compat
 from ipu_optim.backend import SDK, api
 from ipu_optim.device.arithmetic import Behaviour
+from ipu_optim.device.memory import RemoteMemory
 from ipu_optim.device.numbers import overflow_is_visible
 from ipu_optim.errors import ConfigError
 from ipu_optim.targets import overflow
@@ -29,7 +30,14 @@ class Compiler(Replicated):
         # In the update's graph the count is only a placeholder. Where the callers do not show it either, it is
         # still checked on the device.
         count, method, shards_state = callers.sdk_accumulation(SDK)
-        return Accumulation(marks[0].inputs[0] if count is None else int(count), method, shards_state)
+        pipeline = callers.locals_of("pipelining_ops", "pipeline") or {}
+        return Accumulation(
+            marks[0].inputs[0] if count is None else int(count),
+            method,
+            shards_state,
+            serial=pipeline.get("batch_serialization_iterations", 1),
+            sharded_from=_smallest_sharded(pipeline) if shards_state else None,
+        )
 
     def as_gradient(self, value: Any) -> Any:
         """An accumulator goes to the stage that feeds it, and a variable's is allowed only in a backward stage.
@@ -57,6 +65,19 @@ class Compiler(Replicated):
 
     def rounds_stochastically(self) -> bool:
         return sdk_rounds_stochastically()
+
+
+def _smallest_sharded(pipeline: Mapping[str, Any]) -> int | None:
+    """`pipeline` has the variables of the SDK's function, which has filled in its `device_mapping`."""
+    if pipeline.get("offload_weight_update_variables") is False:
+        return None
+    highest = max(0, *tf.nest.flatten(list(pipeline.get("device_mapping", [0]))))
+    try:
+        config = api().config.get_ipu_config()[0]
+    except RuntimeError:  # It is not configured yet.
+        return RemoteMemory().smallest_sharded(None, highest)
+    remote = RemoteMemory(smallest=config.minimum_remote_tensor_size)
+    return remote.smallest_sharded(config.device_config[0].auto_count or None, highest)
 
 
 def sdk_rounds_stochastically() -> bool:

@@ -14,7 +14,14 @@ class Fallback(Replicated):
 
     def accumulation(self, callers: _compat.Callers) -> Accumulation | None:
         found = hooks.current_accumulation()
-        return Accumulation(found[0], found[1].name) if found else None
+        if not found:
+            return None
+        configuration = hooks.configuration()
+        smallest = hooks.remote_memory().smallest_sharded(
+            configuration.ipus[0] if configuration else None, found.highest_ipu
+        )
+        sharded_from = smallest if found.shards_state and hooks.checks_compiling() else None
+        return Accumulation(found.count, found.method.name, serial=found.serial, sharded_from=sharded_from)
 
     def tell(self, message: str, value: Any) -> Any:
         return hooks.warn_on_host(message, value)

@@ -111,6 +111,7 @@ UPDATES = {
 
 @pytest.mark.representatives(3)
 @pytest.mark.parametrize("update", UPDATES)
+@pytest.mark.usefixtures("no_compile_check")
 def test_an_update_inside_a_variable_saturates(update):
     with Device("graph") as device:
         weight = tf.Variable(half(-60000))

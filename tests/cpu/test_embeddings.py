@@ -9,6 +9,8 @@ from ipu_optim import ipu
 from tests.cpu.programs import pipelining, plain, v1
 from tests.harness import SEQUENTIAL, Runner
 
+pytestmark = pytest.mark.usefixtures("no_compile_check")  # Most tables are bfloat16, which stops counting sooner.
+
 LOOKUPS = 4096
 LOOKUP = {
     "gather": tf.gather,

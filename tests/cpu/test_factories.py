@@ -79,6 +79,7 @@ def step_of(name, weight, rate, gradient, decay=0.0):
 
 @pytest.mark.representatives(1)
 @pytest.mark.parametrize("name", ipu_optim.available())
+@pytest.mark.usefixtures("no_compile_check")
 def test_a_schedule_with_clipping_and_decay(name):
     mean = GRADIENTS.mean(1)
     clipped = [np.clip(g * min(1, 0.7 / norm(g)), -0.5, 0.5) for g in mean / norm(mean)]

@@ -58,6 +58,7 @@ def convolution(x, y):
         lambda x, y: (tf.function(lambda z: z * z, jit_compile=True)(x * y) + y, tf.constant(half(0.1))),
     ],
 )
+@pytest.mark.usefixtures("no_compile_check")
 def test_a_program_gives_what_tensorflow_gives(function):
     expected = tf.function(function, autograph=False)(X, Y)
     for ours, theirs in zip(compute(function, X, Y), expected):

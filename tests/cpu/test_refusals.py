@@ -102,8 +102,8 @@ def test_dynamic_infeed_shapes():
 def test_tensors_that_a_feed_cannot_carry(mode):
     with refused(errors.FailedPreconditionError, "Tensor 1 of the infeed is int64"):
         run_pipeline(mode, lambda _: [lambda x, _: x, identity], (np.float32([1]), np.int64([1])))
-    with refused(errors.FailedPreconditionError, "Tensor 0 of the outfeed is float64"):
-        run_pipeline(mode, lambda _: [identity, lambda x: tf.cast(x, tf.float64)])
+    with refused(errors.FailedPreconditionError, "Tensor 0 of the outfeed is int64"):
+        run_pipeline(mode, lambda _: [identity, lambda x: tf.cast(x, tf.int64)])
     with refused(errors.InvalidArgumentError, "empty shape"):
         run_pipeline(mode, lambda _: [identity, lambda x: x + tf.zeros([2, 0])])
 

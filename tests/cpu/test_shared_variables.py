@@ -149,6 +149,7 @@ def test_each_replica_draws_its_own_numbers_and_a_seed_repeats_them(mode, copied
     np.testing.assert_array_equal(first, draw())
 
 
+@pytest.mark.usefixtures("no_compile_check")
 def test_each_replica_calls_the_host(mode):
     calls = []
 

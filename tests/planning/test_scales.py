@@ -53,6 +53,7 @@ def test_against_numpy(mode):
     assert window.accumulated_ceiling is None
 
 
+@pytest.mark.usefixtures("no_compile_check")
 def test_against_the_devices_arithmetic(ipu_arithmetic):  # noqa: F811
     def run(scale):
         seen = []

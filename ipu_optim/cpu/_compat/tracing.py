@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from typing import Any, Callable, ContextManager
 
 import tensorflow as tf
@@ -57,6 +58,17 @@ def converted_like_caller(function: Callable[..., Any]) -> Callable[..., Any]:
 def autograph_enabled() -> ContextManager[Any]:
     """Have AutoGraph convert what asks whether its caller was converted, such as the `call` of a Keras 2 layer."""
     return ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+
+
+def line_before_autograph(path: str, number: int) -> tuple[str, int]:
+    """Map a line of converted code back. TensorFlow does so only while the function that was converted is running."""
+    if "__autograph_generated_file" in path or os.path.basename(path).startswith("tmp"):
+        for factories in list(autograph._TRANSPILER._cache._cache.values()):
+            for factory in factories.values():
+                origin = factory.source_map.get((path, number))
+                if origin:
+                    return origin.loc.filename, origin.loc.lineno
+    return path, number
 
 
 def forget_name_scopes(graph: tf.Graph) -> None:

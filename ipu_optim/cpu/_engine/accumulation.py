@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import inspect
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, NamedTuple
 
 import tensorflow as tf
 
@@ -15,17 +15,30 @@ from ipu_optim.cpu.gradient_accumulation import GradientAccumulationReductionMet
 
 _DEFERRED = "_ipu_optim_deferred"
 
-_current: contextvars.ContextVar[tuple[Any, Method] | None] = contextvars.ContextVar("update", default=None)
+
+class Update(NamedTuple):
+    """What lies behind a weight update."""
+
+    count: Any
+    """As the user gave it."""
+    method: Method
+    serial: int = 1
+    """`batch_serialization_iterations`: how many micro-batches each of the count stands for."""
+    shards_state: bool = False
+    highest_ipu: int = 0
 
 
-def current() -> tuple[Any, Method] | None:
-    """Return the count and the method behind the weight update that is being traced."""
+_current: contextvars.ContextVar[Update | None] = contextvars.ContextVar("update", default=None)
+
+
+def current() -> Update | None:
+    """Describe the weight update that is being traced."""
     return _current.get()
 
 
 @contextlib.contextmanager
-def weight_update(count: Any, method: Method) -> Iterator[None]:
-    token = _current.set((count, method))
+def weight_update(update: Update) -> Iterator[None]:
+    token = _current.set(update)
     try:
         with arithmetic.place("the weight update"):
             for work, flags in _deferred().items():

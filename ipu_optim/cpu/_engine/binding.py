@@ -86,7 +86,7 @@ def bind(source: Source, terms: Terms) -> str:
         library = passes.with_ipu_arithmetic(source.library, graph, behaviour, replicas, counts)
     else:
         library = passes.with_cpu_arithmetic(source.library, graph, rounds=source.rounds)
-    library = passes.with_clamped_indices(passes.with_device_seed(library))
+    library = passes.with_clamped_indices(passes.with_32_bit_integers(passes.with_device_seed(library)))
     from_host = [
         each.type for each in library.functions[library.main].signature.input_arg[len(_compat.captured(traced)) :]
     ]

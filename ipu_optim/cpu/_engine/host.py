@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
 import warnings
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 import numpy as np
 import tensorflow as tf
@@ -18,6 +20,18 @@ def run(function: Callable[..., None], *arguments: tf.Tensor) -> tf.Tensor:
         return True
 
     return tf.numpy_function(call, list(arguments), tf.bool)
+
+
+@contextlib.contextmanager
+def raising_warnings() -> Iterator[None]:
+    """Where warnings are errors, TensorFlow wraps one that an op gives in an error of its own. Take it out again."""
+    try:
+        yield
+    except tf.errors.UnknownError as error:
+        found = re.search(rf"\b{IpuWarning.__name__}: (.*)", error.message)
+        if found:
+            raise IpuWarning(found[1]) from None
+        raise
 
 
 def warn(message: str, value: tf.Tensor) -> tf.Tensor:

@@ -12,6 +12,7 @@ from typing import Any, Iterable
 import tensorflow as tf
 
 SUM, INDEX, COUNT, FACTS = "sum", "replica_index", "replica_count", "facts"
+ARGUMENT = "argument"
 ASSUMED_EQUAL, SAME_SEED = "assumed_equal", "ipu_optim.same_seed"
 OUTFEED, INDEX_NAME = "ipu_optim.outfeed", f"ipu_optim.{INDEX}"
 PROCESS_SUM = "ipu_optim.process_sum"
@@ -65,6 +66,11 @@ def is_mean(node: Any) -> bool:
 
 def assumed_equal(x: tf.Tensor) -> tf.Tensor:
     return tf.identity(x, name=f"ipu_optim.{ASSUMED_EQUAL}")
+
+
+def argument(x: Any) -> tf.Tensor:
+    """Mark a value that the SDK passes to the compiled program, and so does not take for a constant."""
+    return tf.identity(tf.convert_to_tensor(x), name=f"ipu_optim.{ARGUMENT}")
 
 
 def lone_cast(x: tf.Tensor, dtype: tf.DType) -> tf.Tensor:

@@ -8,9 +8,20 @@ from typing import Any, Callable, Sequence
 import tensorflow as tf
 
 from ipu_optim.cpu import _compat
-from ipu_optim.cpu._engine import accumulation, arguments, arithmetic, functions, stages, system, watching
+from ipu_optim.cpu._engine import (
+    accumulation,
+    arguments,
+    arithmetic,
+    compiling,
+    functions,
+    stages,
+    system,
+    verdict,
+    watching,
+)
 from ipu_optim.cpu._engine.dataflow import Dataflow
 from ipu_optim.cpu._engine.optimizer_output import capturing
+from ipu_optim.cpu._engine.passes.library import Library
 from ipu_optim.cpu._engine.totals import Totals
 from ipu_optim.cpu.gradient_accumulation import GradientAccumulationReductionMethod
 from ipu_optim.device.memory import Offloading
@@ -36,9 +47,11 @@ class Plan:
     keeps_only_last_output: bool
     accumulates_captured: bool = True
     """Whether captured gradients are accumulated like those of weights. If not, the update gets the last ones."""
+    serial: int = 1
+    """`batch_serialization_iterations`, of which `count` is a multiple."""
     schedule: str = "Grouped"
     offloading: Offloading = Offloading()
-    """These two change no number. They are for a watcher."""
+    """These two change no number."""
 
 
 class MicroBatch:
@@ -56,12 +69,17 @@ class MicroBatch:
         self._outfed: Any = []
         self._totals: Totals
         self._update: tf.Graph | None = None
-        self._graph = _compat.trace("ipu_micro_batch", self._trace, [functions.spec_of(x) for x in inputs])
+        self._graph = _compat.trace(stages.MICRO_BATCH, self._trace, [functions.spec_of(x) for x in inputs])
         for graph in filter(None, (self._graph, self._update)):
             for tensor in _compat.captured(graph):
                 if tensor.dtype != tf.resource and not self._is_inside(tensor) and not _compat.is_eager_tensor(tensor):
                     stages.refuse_capture(tensor)
         self._name = _compat.define(self._graph)
+        watcher = watching.current()
+        if watcher:
+            watcher.see_problems(self._problems())
+        else:
+            compiling.declare_offloading(self._offloading())
 
     def __call__(self, inputs: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], ...]:
         results, _ = functions.call(self._name, [*inputs, *_compat.captured(self._graph)], self._graph.outputs)
@@ -78,10 +96,7 @@ class MicroBatch:
         """Apply the accumulated gradients, if this is training. `last` is from the last micro-batch."""
         if self._update:
             gradients = self._totals.from_window(sums, factors)
-            carried, outer = (
-                iter(last),
-                dict(zip(map(id, _compat.placeholders(self._graph)), _compat.captured(self._graph))),
-            )
+            carried, outer = iter(last), self._outer()
             captures = [
                 next(carried) if self._is_carried(tensor) else outer.get(id(tensor), tensor)
                 for tensor in _compat.captured(self._update)
@@ -91,8 +106,30 @@ class MicroBatch:
     def enqueue(self, outfed: Sequence[tf.Tensor]) -> None:
         self._plan.outfeed.enqueue(tf.nest.pack_sequence_as(self._outfed, list(outfed)))
 
+    def _offloading(self) -> Offloading:
+        """Return the options, less those for which the pipeline has nothing to offload."""
+        options, in_stages = self._plan.offloading, set(map(id, self._staged_variables))
+        in_update = [x for x in _compat.captured(self._update) if _compat.variable_spec(x)] if self._update else []
+        in_stages |= {id(outer) for inner, outer in self._outer().items() if inner in in_stages}
+        options = options if set(map(id, in_update)) - in_stages else options._replace(state=None)
+        options = options if self._update else options._replace(accumulators=None)
+        return options if in_stages else options._replace(weights=None, weight_sharding=False)
+
+    def _problems(self) -> list[compiling.Problem]:
+        """Check the two functions by themselves, since a watcher may stop the program before it is whole."""
+        graph, traced = tf.compat.v1.get_default_graph(), {self._name: self._graph}
+        traced.update({self._update_name: self._update} if self._update else {})
+        found = [each for name in traced for each in compiling.problems(Library.read(graph, name), traced[name])]
+        remote = verdict.remote_memory(system.state.configuration, has_run=system.state.has_run)
+        refused = self._offloading().problems(remote) if compiling.is_on() else ()
+        return [*found, *(compiling.Problem(*each) for each in refused)]
+
     def _is_inside(self, tensor: tf.Tensor) -> bool:
         return self._update is not None and not _compat.is_eager_tensor(tensor) and tensor.graph is self._inner
+
+    def _outer(self) -> dict[int, tf.Tensor]:
+        """Return what the micro-batch captures, by the id of the tensor that stands for it inside."""
+        return dict(zip(map(id, _compat.placeholders(self._graph)), _compat.captured(self._graph)))
 
     def _is_carried(self, tensor: tf.Tensor) -> bool:
         return self._is_inside(tensor) and tensor.dtype != tf.resource
@@ -104,12 +141,13 @@ class MicroBatch:
         setattr(self._inner, system.SCHEDULE, plan.schedule)
         values, keywords = arguments.spread(plan.infeed._dequeue()) if plan.infeed else ([], {})
         outputs, traced = stages.trace(plan.stages, plan.devices, [*inputs, *values], keywords)
+        self._staged_variables = [handle for _, handle in _compat.variables_read_by(self._inner)]
         if plan.optimizer_function is None:
             whole = isinstance(outputs, (dict, tf.Tensor)) and not plan.accumulate_outfeed
             outfed = self._outfeed(outputs if whole else arguments.as_list(outputs))
             Dataflow(traced).check_variables()
             if arithmetic.is_the_ipus():
-                stages.note_places(traced)
+                stages.note_places()
             _show(watching.Traced(plan, traced))
             return outfed
 
@@ -122,7 +160,7 @@ class MicroBatch:
         context = capturing(result)
         captured = context and context.captured_gradients
         if arithmetic.is_the_ipus():
-            stages.note_places(traced)
+            stages.note_places()
         flow = Dataflow(traced)
         flow.check_variables()
         flow.check_gradients(pairs)
@@ -165,7 +203,10 @@ class MicroBatch:
             tagged = captured
             if plan.accumulates_captured:
                 tagged = tf.nest.pack_sequence_as(captured, list(remaining)) if captured else None
-            with accumulation.weight_update(count if tf.is_tensor(plan.count) else plan.count, plan.method):
+            given = (count if tf.is_tensor(plan.count) else plan.count) // plan.serial
+            highest = max(0, *map(int, arguments.flattened(plan.devices)))
+            behind = accumulation.Update(given, plan.method, plan.serial, plan.offloading.shards_state, highest)
+            with accumulation.weight_update(behind):
                 args, kwargs = result.apply_gradients_args, result.apply_gradients_kwargs
                 if getattr(result.opt, "supports_captured_grads", False):
                     kwargs = {**kwargs, "captured_grads": tagged}
@@ -174,7 +215,7 @@ class MicroBatch:
                     done.append(result.captured_gradient_outfeed.enqueue(tagged))
                 return functions.after(done)
 
-        return _compat.trace("ipu_weight_update", update, [tf.TensorSpec([], tf.int32), *specs])
+        return _compat.trace(stages.WEIGHT_UPDATE, update, [tf.TensorSpec([], tf.int32), *specs])
 
 
 def _show(traced: watching.Traced) -> None:

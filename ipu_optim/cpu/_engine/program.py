@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from typing import Any, Callable
 
 import tensorflow as tf
 
 from ipu_optim.cpu import _compat
-from ipu_optim.cpu._engine import binding, functions, keras_seeds, notes, system, uncompiled
+from ipu_optim.cpu._engine import binding, compiling, functions, keras_seeds, notes, system, uncompiled, watching
 from ipu_optim.device.arithmetic import Behaviour
+from ipu_optim.errors import IpuWarning
 
 _IS_PROGRAM = "_ipu_optim_program"
 _PROGRAMS = ("ipu_optim", "programs")
@@ -22,21 +24,25 @@ def is_tracing() -> bool:
     return any(getattr(graph, _IS_PROGRAM, False) for graph in _compat.enclosing_graphs())
 
 
-def run(computation: Callable[[], Any]) -> Any:
-    """Run a computation as one program of the device, or as part of the program that is being traced."""
+def run(computation: Callable[[], Any], *, on_any_device: bool = False) -> Any:
+    """Run a computation as one program of the device, or as part of the program that is being traced.
+
+    One that the SDK also runs `on_any_device` need only compile if an IPU is selected.
+    """
     if is_tracing():
         return computation()
     if tf.executing_eagerly():
 
         def eagerly() -> Any:
-            return tf.nest.map_structure(lambda x: None if isinstance(x, tf.Operation) else x, run(computation))
+            result = run(computation, on_any_device=on_any_device)
+            return tf.nest.map_structure(lambda x: None if isinstance(x, tf.Operation) else x, result)
 
         return tf.function(eagerly, autograph=False)()
     with _compat.explicit_graph():
-        return _run_in_graph(computation)
+        return _run_in_graph(computation, compiled=not on_any_device or current_ordinal() is not None)
 
 
-def _run_in_graph(computation: Callable[[], Any]) -> Any:
+def _run_in_graph(computation: Callable[[], Any], compiled: bool) -> Any:
     results: list[Any] = []
     _compat.watch_owners()  # Layers that the program makes may be gone by the time of its update.
     rounding_scope = notes.carried(notes.STOCHASTIC)
@@ -58,7 +64,7 @@ def _run_in_graph(computation: Callable[[], Any]) -> Any:
         return [done, *(tf.convert_to_tensor(leaf) for leaf in leaves if tf.is_tensor(leaf))]
 
     owner = _compat.root_graph()
-    (done, *outputs) = _Program(_compat.trace("ipu_program", trace), eager=owner is None).outputs
+    (done, *outputs) = _Program(_compat.trace("ipu_program", trace), eager=owner is None, compiled=compiled).outputs
     values = iter(outputs)
 
     def outside(leaf: Any) -> Any:
@@ -91,7 +97,7 @@ def move_to_cpu(graph: tf.Graph) -> None:
 
 def configure(configuration: system.Configuration | None, behaviour: Behaviour) -> None:
     """Change the system. Graph-mode programs are usually built first, so they are bound again."""
-    system.state.configuration, system.state.behaviour = configuration, behaviour
+    system.state.configuration, system.state.behaviour, system.state.has_run = configuration, behaviour, False
     for graph in {*_graphs, tf.compat.v1.get_default_graph()}:
         if not graph.finalized:
             with graph.as_default():
@@ -102,18 +108,29 @@ def configure(configuration: system.Configuration | None, behaviour: Behaviour) 
 
 
 class _Program:
-    def __init__(self, traced: tf.Graph, eager: bool) -> None:
+    def __init__(self, traced: tf.Graph, eager: bool, compiled: bool) -> None:
         graph = tf.compat.v1.get_default_graph()
         self._source = binding.Source(traced, current_ordinal() or 0)
+        if compiled and not watching.current():  # A watcher is shown the problems, and goes on.
+            self._check(in_session=not eager)
         self._terms = self._source.facts.terms()
         refusal = self._terms.verdict
         if refusal.error and eager:  # A tf.function is traced as it first runs.
             raise getattr(tf.errors, refusal.error)(None, None, refusal.message)
+        system.state.has_run |= eager
         entry = binding.bind(self._source, self._terms)
         self.outputs, self._call = functions.call(entry, _compat.captured(traced), traced.outputs)
         if not graph.building_function:
             graph.add_to_collection(_PROGRAMS, self)
             _graphs.add(graph)
+
+    def _check(self, in_session: bool) -> None:
+        source = self._source
+        problems = compiling.problems(source.library, source.traced, in_session=in_session)
+        declared = {**source.facts.declared, "uncompilable": [problem for problem in problems if problem.error]}
+        source.facts = source.facts._replace(declared=declared)
+        for problem in () if declared["uncompilable"] else problems:  # As an error, a warning would hide the refusal.
+            warnings.warn(f"An IPU may not compile this. {problem.message}", IpuWarning, stacklevel=2)
 
     def rebind(self) -> None:
         if system.state.configuration and self._source.facts.terms() != self._terms:

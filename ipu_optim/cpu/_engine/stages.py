@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Callable, Mapping, NamedTuple, NoReturn, Sequence
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, NoReturn, Sequence
 
 import tensorflow as tf
 
@@ -11,6 +11,11 @@ from ipu_optim.cpu import _compat
 from ipu_optim.cpu._engine import arguments, notes, system
 
 ALL_DEVICES = -1
+MICRO_BATCH, WEIGHT_UPDATE = "ipu_micro_batch", "ipu_weight_update"
+"""The names of a pipeline's two functions hold these."""
+
+_STAGE_NUMBERS = "_ipu_optim_stage_numbers"
+_GRADIENT = re.compile(r"(?:gradients[^/]*/)+(.*?)_grad(_\d+)?/")
 
 
 class Stage(NamedTuple):
@@ -52,24 +57,47 @@ def trace(
         received, returned = ([x for x in tf.nest.flatten(xs) if x is not None] for xs in ([values, keywords], outputs))
         _check_inputs(ops, received)
         stages.append(Stage(number, device if isinstance(device, int) else ALL_DEVICES, ops, received, returned))
+    setattr(graph, _STAGE_NUMBERS, {op.name: stage.number for stage in stages for op in stage.ops})
     return outputs, stages
 
 
 def differentiated_by(op: tf.Operation) -> str | None:
     """Return the name of the op whose gradient this one helps to compute. `tf.gradients` names it after that."""
-    match = re.search(r"(?:gradients[^/]*/)+(.*?)_grad(_\d+)?/", op.name)
+    match = _GRADIENT.search(op.name)
     return match and match[1]
 
 
-def note_places(stages: Sequence[Stage]) -> None:
-    """Write on each op of a micro-batch which stage it is in."""
-    number_of = {op.name: stage.number for stage in stages for op in stage.ops}
-    place = "the optimizer function"
-    for op in tf.compat.v1.get_default_graph().get_operations():
+def differentiated_again(graph: tf.Graph) -> Iterator[tf.Operation]:
+    """Yield an op for each stage of a micro-batch through which the optimizer function takes gradients twice."""
+    number_of = _numbers(graph)
+    passes: dict[int, dict[str, tf.Operation]] = {}
+    for op in graph.get_operations():
+        match = _GRADIENT.search(op.name)
+        if match and match[1] in number_of and op.name not in number_of:
+            passes.setdefault(number_of[match[1]], {}).setdefault(op.name[: match.start(1)], op)
+    return (list(firsts.values())[1] for firsts in passes.values() if len(firsts) > 1)
+
+
+def places(graph: tf.Graph) -> dict[str, str]:
+    """Say which part of the pipeline each op of a micro-batch is in, by its name."""
+    number_of, found, place = _numbers(graph), {}, "the optimizer function"
+    for op in graph.get_operations():
         source = differentiated_by(op)
         if source:  # It also holds for the sums that follow, whose names tell nothing.
             place = f"stage {number_of[source]}, backward" if source in number_of else "the optimizer function"
-        notes.put_on_op(op, notes.PLACE, f"stage {number_of[op.name]}" if op.name in number_of else place)
+        found[op.name] = f"stage {number_of[op.name]}" if op.name in number_of else place
+    return found
+
+
+def note_places() -> None:
+    """Write its place on each op of the micro-batch that is being traced."""
+    graph = tf.compat.v1.get_default_graph()
+    for op, place in zip(graph.get_operations(), places(graph).values()):
+        notes.put_on_op(op, notes.PLACE, place)
+
+
+def _numbers(graph: tf.Graph) -> dict[str, int]:
+    return getattr(graph, _STAGE_NUMBERS, {})
 
 
 def _tied(outputs: Sequence[Any]) -> list[Any]:

@@ -10,6 +10,7 @@ from typing import Any, Iterator, NamedTuple
 import tensorflow as tf
 
 from ipu_optim.device.arithmetic import Behaviour
+from ipu_optim.device.memory import RemoteMemory
 
 
 class Configuration(NamedTuple):
@@ -18,6 +19,8 @@ class Configuration(NamedTuple):
     io_tiles: bool
     overflow_is_visible: bool
     recomputes: bool = False
+    remote_memory: RemoteMemory = RemoteMemory()
+    attaches_on_demand: bool = False
 
 
 @dataclass
@@ -27,6 +30,8 @@ class _System:
     generators: dict[int, Any] = field(default_factory=dict)
     """For each device that `reset_ipu_seed` has seeded, the generator of its keys."""
     identical_replicas: bool = False
+    has_run: bool = False
+    """Whether a program has run eagerly since the system was configured."""
     names: Iterator[int] = field(default_factory=itertools.count)
 
 

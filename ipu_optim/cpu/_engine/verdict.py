@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 from ipu_optim.cpu._engine.system import Configuration
 from ipu_optim.device import pipelines, replication
+from ipu_optim.device.memory import Offloading, RemoteMemory
 from ipu_optim.device.numbers import FEED_TYPES
+from ipu_optim.device.ops import INVALID
 
 Facts = Mapping[str, Sequence[Any]]
+
+_SWITCH = "If an IPU does compile this, set IPU_OPTIM_COMPILE_CHECK=off."
 
 
 class Verdict(NamedTuple):
@@ -19,33 +23,68 @@ class Verdict(NamedTuple):
 
 
 def judge(facts: Facts, configuration: Configuration | None, ordinal: int) -> Verdict:
-    for error, message in facts.get("refusal", ()):
-        return Verdict(1, error, message)
+    """A refusal gives all of its reasons, and has the type of the one that the SDK comes to first."""
+    uncompilable = list(_compile_refusals(facts, configuration))
+    found = [*(tuple(each) for each in facts.get("refusal", ())), *_refusals(facts, configuration, ordinal)]
+    found = sorted(
+        dict.fromkeys([*found, *uncompilable]), key=lambda each: each not in uncompilable or each[0] != INVALID
+    )
+    if not found:
+        return Verdict(_replicas(facts, configuration, ordinal))
+    lines = [message for _, message in found]
+    if len(lines) > 1:
+        lines = [f"An IPU would refuse this program for {len(lines)} reasons.", *(f"- {line}" for line in lines)]
+    return Verdict(1, found[0][0], "\n".join([*lines, _SWITCH] if uncompilable else lines))
+
+
+def _compile_refusals(facts: Facts, configuration: Configuration | None) -> Iterator[tuple[str, str]]:
+    """Yield those of the compile check, which can be turned off."""
+    yield from ((error, message) for error, message in facts.get("uncompilable", ()))
+    for options, has_run in facts.get("offloading", ()):
+        yield from Offloading(*options).problems(remote_memory(configuration, has_run=has_run))
+
+
+def remote_memory(configuration: Configuration | None, *, has_run: bool) -> RemoteMemory:
+    """A device that is attached on demand shows its remote memory once a program has run (`poplar_executor.cc`)."""
+    remote = configuration.remote_memory if configuration else RemoteMemory()
+    return remote._replace(available=True) if configuration and configuration.attaches_on_demand and has_run else remote
+
+
+def _refusals(facts: Facts, configuration: Configuration | None, ordinal: int) -> Iterator[tuple[str, str]]:
     if len(facts.get("pipeline", ())) > 1:
-        return Verdict(1, "FailedPreconditionError", "A program can hold one pipeline only. Compile each by itself.")
+        yield "FailedPreconditionError", "A program can hold one pipeline only. Compile each by itself."
     for pipeline in facts.get("pipeline", ()):
         problem = pipeline["count"] is not None and count_problem(configuration, **pipeline)
         if problem:
-            return Verdict(1, pipelines.ILLEGAL_COUNT, problem)
+            yield pipelines.ILLEGAL_COUNT, problem
     if configuration is None:
-        return Verdict()
+        return
     if ordinal >= len(configuration.ipus):
         message = f"/device:IPU:{ordinal} is not configured. Give it a count in IPUConfig.auto_select_ipus."
-        return Verdict(1, "FailedPreconditionError", message)
+        yield "FailedPreconditionError", message
+        return
     for message in () if configuration.overflow_is_visible else facts.get("needs_visible_overflow", ()):
-        return Verdict(1, "InvalidArgumentError", message)
-    ipus, highest = configuration.ipus[ordinal], max(facts.get("highest_ipu", [0]))
-    problem = ipus is not None and replication.ipus_problem(ipus, highest)
+        yield INVALID, message
+    ipus = configuration.ipus[ordinal]
+    problem = ipus is not None and replication.ipus_problem(ipus, max(facts.get("highest_ipu", [0])))
     if problem:
-        return Verdict(1, replication.UNEVEN_IPUS, problem)
-    replicas = ipus // replication.ipus_per_replica(highest) if ipus else 1
+        yield replication.UNEVEN_IPUS, problem
+        return
+    replicas = _replicas(facts, configuration, ordinal)
     for message in facts.get("refuse_if_replicated", ()) if replicas > 1 else ():
-        return Verdict(1, "UnimplementedError", message)
+        yield "UnimplementedError", message
     for size in facts.get("group_size", ()):
         if replicas % size:
-            message = f"replica_group_size is {size}, which does not divide the {replicas} replicas. Change either."
-            return Verdict(1, "InvalidArgumentError", message)
-    return Verdict(replicas)
+            yield (
+                INVALID,
+                f"replica_group_size is {size}, which does not divide the {replicas} replicas. Change either.",
+            )
+
+
+def _replicas(facts: Facts, configuration: Configuration | None, ordinal: int) -> int:
+    return replication.replica_count(
+        configuration.ipus[ordinal] if configuration else 1, max(facts.get("highest_ipu", [0]))
+    )
 
 
 def doubts(facts: Facts, configuration: Configuration | None, ordinal: int) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any, Callable, Iterator, NamedTuple, Sequence
 import tensorflow as tf
 from typing_extensions import Protocol
 
+from ipu_optim.cpu._engine.compiling import Problem
 from ipu_optim.cpu._engine.stages import Stage
 
 
@@ -28,6 +29,9 @@ class Watcher(Protocol):
 
     def see(self, traced: Traced) -> None:
         """Called inside the micro-batch's graph, to which it may add ops."""
+
+    def see_problems(self, problems: Sequence[Problem]) -> None:
+        """Take what the compile check finds in that pipeline. The program is not refused for it."""
 
     def run(self, micro_batch: Callable[[], Any]) -> tf.Operation:
         """Return what stands in the program in place of the pipeline. Its float16 results are not rounded."""

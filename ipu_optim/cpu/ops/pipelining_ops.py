@@ -131,6 +131,7 @@ def pipeline(
             accumulate_outfeed_dtype,
             outfeed_queue is not None and outfeed_queue._outfeed_mode is IPUOutfeedMode.LAST,
             accumulates_captured=gradient_accumulation_for_captured_grads,
+            serial=serial,
             schedule=schedule.name,
             offloading=Offloading(
                 offload_weight_update_variables,
@@ -139,6 +140,7 @@ def pipeline(
                 replicated_weight_sharding,
                 offload_activations,
                 serial > 1,
+                replicated_optimizer_state_sharding,
             ),
         )
         _declare_recomputation(recomputation_mode, schedule)
@@ -202,7 +204,10 @@ def _check_layout(
     if schedule is PipelineSchedule.Interleaved and training and len(set(ipus)) < len(ipus):
         raise NotImplementedError("The Interleaved schedule cannot train two stages on one IPU. Use Grouped.")
     if serial != 1 and method is not Method.SUM:
-        raise ValueError("batch_serialization_iterations only works with summed gradients. Use reduction_method SUM.")
+        raise ValueError(
+            "batch_serialization_iterations only works with summed gradients. Use reduction_method SUM, which a "
+            "factory asks for if its gradient_dtype is float32."
+        )
     if serial > 1 and (schedule is not PipelineSchedule.Sequential or len(set(ipus)) > 1):
         raise NotImplementedError("batch_serialization_iterations needs the Sequential schedule on a single IPU.")
 

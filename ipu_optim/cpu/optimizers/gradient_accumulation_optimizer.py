@@ -7,10 +7,11 @@ from typing import Any, Sequence
 import tensorflow as tf
 
 from ipu_optim.cpu import _compat
-from ipu_optim.cpu._engine import accumulation, functions, markers, program, replica_state, sparse, system
+from ipu_optim.cpu._engine import accumulation, compiling, functions, markers, program, replica_state, sparse, system
 from ipu_optim.cpu.gradient_accumulation import GradientAccumulationReductionMethod
 from ipu_optim.cpu.optimizers.cross_replica_optimizer import CrossReplicaOptimizer
 from ipu_optim.cpu.optimizers.ipu_optimizer import IpuOptimizer
+from ipu_optim.device.memory import Offloading
 
 
 class GradientAccumulationOptimizerV2(IpuOptimizer):
@@ -31,6 +32,9 @@ class GradientAccumulationOptimizerV2(IpuOptimizer):
             raise ValueError(f"num_mini_batches is {num_mini_batches}: give at least 1.")
         accumulation.check_state_sharding(offload_weight_update_variables, replicated_optimizer_state_sharding)
         self._count, self._dtype = num_mini_batches, dtype
+        self._offloading = Offloading(
+            offload_weight_update_variables, state_sharding=replicated_optimizer_state_sharding
+        )
         self._method = GradientAccumulationReductionMethod.parse(reduction_method)
 
     @_compat.unannotated
@@ -52,8 +56,12 @@ class GradientAccumulationOptimizerV2(IpuOptimizer):
         def update() -> tf.Tensor:
             remaining = iter(totals)
             accumulated = [(None if g is None else next(remaining), v) for g, v in pairs]
-            with accumulation.weight_update(self._count, self._method):
+            behind = accumulation.Update(self._count, self._method, shards_state=self._offloading.shards_state)
+            with accumulation.weight_update(behind):
                 applied = self._opt.apply_gradients(accumulated, global_step, name)
+            used = [x for x in _compat.captured(tf.compat.v1.get_default_graph()) if x.dtype == tf.resource]
+            if len(used) > len(gradients):  # The update has variables besides the weights.
+                compiling.declare_offloading(self._offloading)
             return functions.after([applied, *store([tf.zeros(spec.shape, spec.dtype) for spec in specs])])
 
         def wait() -> tf.Tensor:

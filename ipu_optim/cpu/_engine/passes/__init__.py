@@ -19,6 +19,7 @@ from ipu_optim.cpu._engine.passes import (
     insert_traps,
     keep_in_float16,
     merge_casts,
+    narrow_int64,
     op_kinds,
     replicate_by_copy,
     replicate_by_loop,
@@ -62,6 +63,10 @@ def with_ipu_arithmetic(
 def with_device_seed(library: Library) -> Library:
     """The program may then take further arguments: the keys for random numbers, and the tally's handle."""
     return hand_down.run(seed_random_ops.run(library))
+
+
+def with_32_bit_integers(library: Library) -> Library:
+    return narrow_int64.run(library)
 
 
 def with_clamped_indices(library: Library) -> Library:

@@ -61,11 +61,11 @@ def _may_be_out_of_range(node: Any, nodes: Mapping[str, Any]) -> bool:
     if "bad_indices_policy" in node.attr and node.attr["bad_indices_policy"].s == b"IGNORE":
         return False
     if rule.is_slice:
-        return not _are_constant([operands[rule.changes[0]]], nodes)
-    return not (all(dtype.is_integer for _, dtype in op_kinds.inputs(node)) and _are_constant(operands, nodes))
+        return not are_constant([operands[rule.changes[0]]], nodes)
+    return not (all(dtype.is_integer for _, dtype in op_kinds.inputs(node)) and are_constant(operands, nodes))
 
 
-def _are_constant(values: Iterable[str], nodes: Mapping[str, Any]) -> bool:
+def are_constant(values: Iterable[str], nodes: Mapping[str, Any]) -> bool:
     seen, waiting = set(), list(values)
     while waiting:
         node = nodes.get(editing.node_of(waiting.pop()))
@@ -117,10 +117,10 @@ def _repairing(rule: index_rules.Rule, settings: index_rules.Settings, dtypes: t
         return list(tf.compat.v1.cond(fine, lambda: given, warn_and_repair, name=_compat.LASTING, strict=True))
 
     specs = [tf.TensorSpec([], tf.string), *(tf.TensorSpec(None, dtype) for dtype in dtypes)]
-    return _without_effects(Library.traced(repairing, specs, lasting=True))
+    return without_effects(Library.traced(repairing, specs, lasting=True))
 
 
-def _without_effects(helper: Library) -> Library:
+def without_effects(helper: Library) -> Library:
     """Hide the warning from the function's callers. A Session would not inline them."""
     main = copy.deepcopy(helper.functions[helper.main])
     main.signature.name, main.signature.is_stateful = f"{helper.main}_pure", False

@@ -94,7 +94,7 @@ class _Device:
         self.replicas = range(graph._replicas)
         self._behaviour = settings.floating_point_behaviour
         self._stable = settings.experimental.enable_prng_stability
-        self._runs = collections.Counter()
+        self._runs, self._serial = collections.Counter(), 1
         self._totals, self._stage_inputs, self._dequeued = {}, {}, {}
         self._replaying = False  # A backward stage computes its forward stage again, from the same element.
 
@@ -174,7 +174,8 @@ class _Device:
     def _Pipeline(self, op, count, *inputs):
         pipeline = payload_of(op)
         _rules.check_count(int(count[0]), pipeline, *config.get_ipu_config())
-        for _ in range(int(count[0]) * pipeline.repeats):
+        self._serial = pipeline.serial  # Each stage is a loop of that length, inside which gradients are summed.
+        for _ in range(int(count[0]) * pipeline.serial * pipeline.repeats):
             self.call(pipeline.graph, [count, *inputs])
 
     def _PipelineStage(self, op, *inputs):
@@ -189,7 +190,7 @@ class _Device:
         return outputs
 
     def _GradientAccumulatorSink(self, op, gradients, count):
-        n, count = self._runs[op] % int(count[0]), int(count[0])
+        n, count = self._runs[op] % (int(count[0]) * self._serial), int(count[0])
         self._runs[op] += 1
         kept, share = {"SUM": (1, 1), "MEAN": (1, 1 / count), "RUNNING_MEAN": (n / (n + 1), 1 / (n + 1))}[
             payload_of(op)
@@ -201,7 +202,7 @@ class _Device:
 
     def _ResourceUpdate(self, op, count, *inputs):
         self._runs[op] += 1
-        if self._runs[op] % int(count[0]) == 0:
+        if self._runs[op] % (int(count[0]) * self._serial) == 0:
             self.call(payload_of(op).graph, [count, *inputs])
 
     def _GradientAccumulationCount(self, op, count):

@@ -74,6 +74,8 @@ def get_ipu_config(session=None):
     return [
         SimpleNamespace(
             **{**vars(_configured), "floating_point_behaviour": replace(behaviour, esr=behaviour.esr.value)},
+            device_config=[SimpleNamespace(auto_count=_configured.auto_select_ipus)],
+            minimum_remote_tensor_size=128,
             multi_replica_process_count=_configured._process_count,
             enable_experimental_prng_stability=_configured.experimental.enable_prng_stability,
         )

@@ -56,6 +56,7 @@ def pipeline(
     gradient_accumulation_dtype=None,
     *,
     repeat_count=1,
+    batch_serialization_iterations=1,
     inputs=None,
     infeed_queue=None,
     outfeed_queue=None,
@@ -73,10 +74,16 @@ def pipeline(
         raise ValueError("gradient_accumulation_count must be specified.")
     if len(computational_stages) < 2:
         raise ValueError("Pipeline requires at least two computational stages.")
-    mapping = list(range(len(computational_stages)) if device_mapping is None else device_mapping)
+    serializes = batch_serialization_iterations > 1
+    if device_mapping is None:
+        device_mapping = [0 if serializes else number for number in range(len(computational_stages))]
+    mapping = list(device_mapping)
     if len(mapping) != len(computational_stages):
         raise ValueError("Each stage must be mapped to an IPU.")
-    schedule = PipelineSchedule.Grouped if pipeline_schedule is None else pipeline_schedule
+    usual = PipelineSchedule.Sequential if serializes else PipelineSchedule.Grouped
+    schedule = usual if pipeline_schedule is None else pipeline_schedule
+    if serializes and (schedule is not PipelineSchedule.Sequential or len(set(mapping)) > 1):
+        raise NotImplementedError("Batch serialization needs the Sequential schedule, and all stages on one IPU.")
     if not isinstance(schedule, PipelineSchedule):
         raise TypeError("The given pipeline_schedule is not a member of the PipelineSchedule enumeration.")
     if schedule is PipelineSchedule.Interleaved and optimizer_function and len(set(mapping)) < len(mapping):
@@ -85,6 +92,8 @@ def pipeline(
         raise ValueError("To use replicated_optimizer_state_sharding, optimizer state must be offloaded.")
     gradient_accumulation_count = tf.cast(tf.convert_to_tensor(gradient_accumulation_count), tf.int32)
     reduction_method = GradientAccumulationReductionMethod.parse(reduction_method)
+    if serializes and reduction_method is not GradientAccumulationReductionMethod.SUM:
+        raise ValueError("Batch serialization needs the reduction method SUM.")
     stages = [_first_stage(computational_stages[0], infeed_queue), *computational_stages[1:]]
 
     def enqueue(tensors):
@@ -111,5 +120,5 @@ def pipeline(
 
     arguments = [gradient_accumulation_count, *([] if inputs is None else as_list(inputs))]
     details = {"repeats": repeat_count, "mapping": mapping, "schedule": schedule.name, "trains": optimizer_function}
-    details["shards"] = replicated_optimizer_state_sharding
+    details.update(shards=replicated_optimizer_state_sharding, serial=batch_serialization_iterations)
     return call("Pipeline", *trace("pipeline", micro_batch, arguments), **details)
