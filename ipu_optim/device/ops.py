@@ -58,6 +58,7 @@ _TOLERATED = {
 }
 _TOLERATED_ANYWHERE = ("alg", "element_shape", "padding_value")
 """These are registered as constants, but the kernels in `X/kernels/` also compile without their values."""
+_AT_RUN_TIME = "data, a loop, a random op or an argument of an outlined function"
 _TAKE_A_BOUND = {("Reshape", "shape"), ("Range", "limit"), ("Tile", "multiples")}
 
 _BIT_GENERATORS = re.compile(r"Stateful(Standard|Truncated|Uniform)|Rng(ReadAnd)?Skip|StatelessRandomUniformFullInt")
@@ -172,6 +173,6 @@ def input_objection(op: str, name: str, known: Known, *, in_pipeline: bool) -> O
     source = {Known.ARGUMENT: "an argument of the program", Known.VARIABLE: "a variable"}.get(known)
     return Objection(
         None if known is (Known.ARGUMENT if in_pipeline else Known.VARIABLE) else INVALID,
-        f"Its input {name!r} must be known at compile time, but comes from {source or 'data, a loop or a random op'}.",
+        f"Its input {name!r} must be known at compile time, but comes from {source or _AT_RUN_TIME}.",
         "Use a Python number or a tensor's shape. For a length that varies, use the longest, and tf.sequence_mask.",
     )

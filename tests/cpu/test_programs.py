@@ -149,3 +149,13 @@ def test_which_failures_suggest_tf1(source, expected, tmp_path):
     with pytest.raises((AttributeError, ZeroDivisionError)) as caught:
         exec(source, {"tf": tf})
     assert _looks_like_tensorflow_1(caught.value, tmp_path / "a.py") == expected
+
+
+def test_an_argument_of_an_outlined_function_is_no_constant(mode):
+    with Runner(mode) as runner:
+        table, flip = tf.Variable([[1.0, 2.0]]), [1, 0]
+        with_closure = ipu.outlined_function(lambda x, row: tf.gather(tf.transpose(x, flip), row))
+        assert runner.compile(lambda: with_closure(table, 1), 1)() == [2]
+        with_argument = ipu.outlined_function(lambda x, order: tf.transpose(x, order))
+        with refused(tf.errors.InvalidArgumentError, "'perm' must be known at compile time"):
+            runner.compile(lambda: with_argument(table, flip), 1)()

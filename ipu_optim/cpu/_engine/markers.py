@@ -12,7 +12,7 @@ from typing import Any, Iterable
 import tensorflow as tf
 
 SUM, INDEX, COUNT, FACTS = "sum", "replica_index", "replica_count", "facts"
-ARGUMENT = "argument"
+ARGUMENT, PARAMETER = "argument", "parameter"
 ASSUMED_EQUAL, SAME_SEED = "assumed_equal", "ipu_optim.same_seed"
 OUTFEED, INDEX_NAME = "ipu_optim.outfeed", f"ipu_optim.{INDEX}"
 PROCESS_SUM = "ipu_optim.process_sum"
@@ -71,6 +71,11 @@ def assumed_equal(x: tf.Tensor) -> tf.Tensor:
 def argument(x: Any) -> tf.Tensor:
     """Mark a value that the SDK passes to the compiled program, and so does not take for a constant."""
     return tf.identity(tf.convert_to_tensor(x), name=f"ipu_optim.{ARGUMENT}")
+
+
+def parameter(x: tf.Tensor) -> tf.Tensor:
+    """Mark an argument of an outlined function, whose code serves every call and so cannot depend on its value."""
+    return tf.identity(x, name=f"ipu_optim.{PARAMETER}")
 
 
 def lone_cast(x: tf.Tensor, dtype: tf.DType) -> tf.Tensor:

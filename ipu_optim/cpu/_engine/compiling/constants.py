@@ -55,7 +55,7 @@ class Constants:
         if node is None:
             return Known.RUNNING if value.call.caller else self._argument(value), ()
         kind = markers.kind(node)
-        if kind in (markers.INDEX, markers.SUM):
+        if kind in (markers.INDEX, markers.SUM, markers.PARAMETER):
             return Known.RUNNING, ()
         if kind == markers.ARGUMENT:
             return Known.ARGUMENT, value.operands()
