@@ -110,6 +110,23 @@ def test_so_do_the_ops_of_keras_2(op, arguments):
         np.testing.assert_allclose(device.read(ours), device.read(theirs), atol=4e-3)
 
 
+@pytest.mark.parametrize("arithmetic", ["cpu", "ipu"])
+def test_a_rounded_scalar_times_thousands_of_rounded_values(arithmetic, monkeypatch):
+    """On TensorFlow 2.6 both are rounded with tiny factors, which must not meet."""
+    monkeypatch.setenv("IPU_OPTIM_ARITHMETIC", arithmetic)
+    with Device("function") as device:
+        weight, m, v = (tf.Variable(np.zeros(4096, np.float16)) for _ in range(3))
+        scalars = dict.fromkeys(("beta1_power", "beta2_power", "lr", "beta2", "epsilon"), np.float16(0.5))
+
+        def adam(gradient, beta1):
+            return tf.raw_ops.ResourceApplyAdam(
+                var=weight.handle, m=m.handle, v=v.handle, grad=gradient, beta1=beta1, **scalars
+            )
+
+        device.program(adam, np.full(4096, 2, np.float16), np.float16(0.75))()
+        assert np.all(m.numpy() == 0.5)
+
+
 def test_a_loop_sees_the_weights_that_it_changes(mode):
     with Device(mode) as device:
         fixed, changed = tf.Variable(half(2)), tf.Variable(half(1))

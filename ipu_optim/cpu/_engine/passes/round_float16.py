@@ -134,7 +134,7 @@ class _IpuRounding:
             key = _KEYS.get(self._rounding(editor, node))
             kernel = self._kernel(node, stochastic=key is not None)
             for value in _unrounded(node):
-                if key or self._tally or (_is_large(node) and _compat.casts_float16_slowly()):
+                if key or self._tally or (notes.SIZE in node.attr and _compat.casts_float16_slowly()):
                     keys = [from_host[key], editor.constant(next(self._numbers), tf.int32)] if key else []
                     outputs = _run(editor, kernel, [value, *keys], node)
                     rounded[value] = in_range[value] = self._counted(editor, node, from_host, *outputs)

@@ -77,7 +77,8 @@ def in_few_ops() -> Library:
     def rounded(x: tf.Tensor) -> list[tf.Tensor]:
         large = tf.minimum(_binade(x), 2.0**16) * (1.5 * 2**_DROPPED)  # float32's step there is float16's at x.
         raised = ((x + large) - large) * 2.0**112  # This overflows float32 where the rounded value does float16.
-        return [tf.raw_ops.Snapshot(input=raised) * 2.0**-112]  # Or the factors would cancel.
+        # Snapshots keep TensorFlow from regrouping the factors, which would cancel, or underflow with a neighbour's.
+        return [tf.raw_ops.Snapshot(input=tf.raw_ops.Snapshot(input=raised) * 2.0**-112)]
 
     return Library.traced(rounded, [tf.TensorSpec(None, tf.float32)], lasting=True)
 
