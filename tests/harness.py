@@ -118,9 +118,10 @@ def train(
                 functions, inputs=[0.0], infeed_queue=infeed, outfeed_queue=outfeed, **kwargs
             )
 
-        ipus = replicas << (stages - 1).bit_length()
+        serial = kwargs.get("batch_serialization_iterations", 1)
+        ipus = replicas if serial > 1 else replicas << (stages - 1).bit_length()
         run = runner.compile(program, ipus, expose_overflow=expose_overflow)
-        per_run = kwargs["gradient_accumulation_count"] * replicas * kwargs.get("repeat_count", 1)
+        per_run = kwargs["gradient_accumulation_count"] * serial * replicas * kwargs.get("repeat_count", 1)
         history = []
         for _ in range(len(gradients[0]) // per_run):
             run()

@@ -7,8 +7,6 @@ import sys
 from types import FrameType
 from typing import Any, Iterator
 
-import tensorflow as tf
-
 
 class Callers:
     """The frames that were running when this was made. Do not keep it: frames hold everything that they refer to."""
@@ -34,20 +32,16 @@ class Callers:
             return int(frame.f_locals["self"]._replicas_to_aggregate)
         return None
 
-    def sdk_accumulation(self, sdk: str) -> tuple[Any, str | None, bool]:
-        """Return how the SDK was asked to accumulate: any constant count, the method, and whether to shard state."""
+    def sdk_accumulation(self, sdk: str) -> dict[str, Any]:
+        """Return the variables of the SDK's `pipeline`, or an accumulating wrapper's settings by those names."""
         for frame in self._in(rf"{re.escape(sdk)}\b.*"):
             wrapper = getattr(frame.f_locals.get("self"), "__dict__", {})
             if frame.f_code.co_name == "pipeline":
-                values, count, prefix = frame.f_locals, "gradient_accumulation_count", ""
-            elif "_reduction_method" in wrapper:
-                values, count, prefix = wrapper, "_num_mini_batches", "_"
-            else:
-                continue
-            method = getattr(values.get(f"{prefix}reduction_method"), "name", None)
-            sharding = values.get(f"{prefix}replicated_optimizer_state_sharding", False)
-            return tf.get_static_value(values.get(count)), method, sharding is not False
-        return None, None, False
+                return dict(frame.f_locals)
+            if "_reduction_method" in wrapper:
+                settings = {name.lstrip("_"): value for name, value in wrapper.items()}
+                return {**settings, "gradient_accumulation_count": settings.get("num_mini_batches")}
+        return {}
 
     def arguments_of(self, function: str) -> list[Any]:
         """Return the positional arguments of the innermost call whose name matches, whatever their names are."""

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from ipu_optim.cpu import _compat
-from ipu_optim.cpu._engine import arguments, host, markers, program, verdict
+from ipu_optim.cpu._engine import arguments, host, markers, program, system, verdict
 from ipu_optim.cpu._engine.preconditions import Precondition
 
 _DRY = (
@@ -64,7 +64,7 @@ class IPUInfeedQueue:
                 )
         if not 0 <= (prefetch_depth or 0) <= 255:
             raise ValueError(f"prefetch_depth is {prefetch_depth}: give 1 to 255.")
-        self._ordinal = arguments.feed_ordinal(device_ordinal)
+        self._ordinal, self._name = arguments.feed_ordinal(device_ordinal), system.unique_name("infeed")
         dataset = _compat.without_tuning_thread(dataset)
         self._dataset, self._initialized, self.dequeued = dataset, False, False
         self._refusal = verdict.feed_refusal("infeed", tf.nest.flatten(dataset.element_spec))
@@ -101,6 +101,7 @@ class IPUInfeedQueue:
         return sum(map(len, arguments.spread(self._dataset.element_spec)))
 
     def _restart(self, dataset: tf.data.Dataset) -> Any:
+        system.state.infeed_replicas.pop(self._name, None)
         return _compat.restart_iterator(self._iterator, dataset)
 
     def _stopped_in_graph(self) -> tf.Tensor:
@@ -112,7 +113,7 @@ class IPUInfeedQueue:
             precondition.require()
         program.expect("An infeed queue")
         self.dequeued = True
-        markers.declare(feed_ordinal=self._ordinal)
+        markers.declare(feed_ordinal=self._ordinal, infeed=self._name)
         if self._refusal:
             markers.declare(refusal=self._refusal)
         # Not an OutOfRangeError: training loops take that for the end of an epoch, and no IPU raises it.

@@ -15,6 +15,10 @@ from ipu_optim.spec.slots import Shape, Slot
 from ipu_optim.step.clipping import norm, shrinkage
 from ipu_optim.step.rule import Parameter, UpdateRule
 
+# The limits of `passes/replicated_resource_update_elementwise_clustering.cc`.
+_FACTORED = "it cannot shard the means of a weight's rows and columns. Pass factored=False."
+_RELATIVE = "it cannot share the rate of relative_step among the weights. Give that as a learning_rate schedule."
+
 
 @register("adafactor")
 def adafactor(
@@ -100,6 +104,9 @@ def adafactor(
         "v_columns": mean_over(0),
         "v": Slot(shape=lambda shape: None if axes_of(shape) else shape),
     }
+    unshardable = dict.fromkeys(("v_rows", "v_columns"), _FACTORED)
+    if relative_step and (clipping_threshold or multiply_by_parameter_scale):
+        unshardable.update(dict.fromkeys(("v", "momentum"), _RELATIVE))
     return UpdateRule(
         "Adafactor",
         update,
@@ -107,6 +114,7 @@ def adafactor(
         squares=tuple(slots),
         scalars={"t": (1.0, lambda scalars: scalars["t"] + 1)},
         unfit=tiny_roots(epsilon**0.5, *slots, least="1e-12"),
+        unshardable=unshardable,
     )
 
 

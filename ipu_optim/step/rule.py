@@ -41,6 +41,7 @@ class Formula(NamedTuple):
     scalars: Mapping[str, tuple[float, Callable[[Scalars], tf.Tensor]]]
     kernel: Callable[..., tf.Operation] | None
     unfit: Mapping[tuple[str, str], str]
+    unshardable: Mapping[str, str]
 
     def initial_scalars(self) -> dict[str, tuple[Any, str]]:
         """Return the first value of each scalar, and its dtype."""
@@ -118,6 +119,8 @@ class UpdateRule(_compat.DenseOptimizer):
         kernel: Optionally, a fused op for `update`, used where everything is float32. It takes the
             gradient, the scalars, and the handles of the weight and of its slots.
         unfit: For a slot and a 16-bit dtype, why storing it so would give wrong updates. That is then refused.
+        unshardable: For a slot, why Graphcore's compiler cannot shard it over replicas, and what to change. That is
+            then refused.
 
     Example:
         @ipu_optim.register("signum")
@@ -143,11 +146,22 @@ class UpdateRule(_compat.DenseOptimizer):
         scalars: Mapping[str, tuple[float, Callable[[Scalars], tf.Tensor]]] | None = None,
         kernel: Callable[..., tf.Operation] | None = None,
         unfit: Mapping[tuple[str, str], str] | None = None,
+        unshardable: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(use_locking=False, name=name)
         declared = {key: slot if isinstance(slot, Slot) else Slot(slot) for key, slot in (slots or {}).items()}
         dtypes = {key: tf.as_dtype(slot.dtype or "float32") for key, slot in declared.items()}
-        self._formula = Formula(name, update, declared, dtypes, squares, dict(scalars or {}), kernel, dict(unfit or {}))
+        self._formula = Formula(
+            name,
+            update,
+            declared,
+            dtypes,
+            squares,
+            dict(scalars or {}),
+            kernel,
+            dict(unfit or {}),
+            dict(unshardable or {}),
+        )
 
     # The step runs the formula itself. These methods serve a rule that is used on its own.
 

@@ -29,11 +29,12 @@ class Compiler(Replicated):
             return None
         # In the update's graph the count is only a placeholder. Where the callers do not show it either, it is
         # still checked on the device.
-        count, method, shards_state = callers.sdk_accumulation(SDK)
-        pipeline = callers.locals_of("pipelining_ops", "pipeline") or {}
+        pipeline = callers.sdk_accumulation(SDK)
+        count = tf.get_static_value(pipeline.get("gradient_accumulation_count"))
+        shards_state = pipeline.get("replicated_optimizer_state_sharding", False) is not False
         return Accumulation(
             marks[0].inputs[0] if count is None else int(count),
-            method,
+            getattr(pipeline.get("reduction_method"), "name", None),
             shards_state,
             serial=pipeline.get("batch_serialization_iterations", 1),
             sharded_from=_smallest_sharded(pipeline) if shards_state else None,

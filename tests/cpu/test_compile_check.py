@@ -319,6 +319,18 @@ def test_one_infeed_is_read_once(second, message):
         )
 
 
+def test_an_infeed_serves_one_number_of_replicas():
+    with Runner("function") as runner:
+        infeed = runner.infeed(np.ones(64, np.float32))
+        on_one_ipu = runner.compile(lambda: ipu.loops.repeat(1, tf.add, [0.0], infeed), 2)
+        on_two = tf.function(lambda: pipelining.pipeline([abs, lambda _: None], 2, infeed_queue=infeed) and None)
+        assert on_one_ipu() == 1
+        with pytest.raises(PRECONDITION, match="has served 2 replicas, and this program has 1"):
+            runner.strategy.run(on_two)
+        infeed.initializer  # noqa: B018
+        runner.strategy.run(on_two)
+
+
 def test_gradients_pass_through_a_stage_once(mode):
     class Twice(v1.train.GradientDescentOptimizer):
         def compute_gradients(self, loss, weights):

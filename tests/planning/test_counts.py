@@ -237,3 +237,36 @@ def test_what_waits_even_with_recomputation(layer, extra):
 
     stage = plan(piped(stages, np.ones((1, 2), "f"), ipu_optim.sgd(1))).stages[0]
     assert stage.stash_bytes_with_recomputation == 2 * (4 * 2 + extra)
+
+
+WHOLE = [4 * size for size in SIZES]
+"""The bytes of each stage's weight, and so of its accumulator and of each of Adam's two slots: 2048, 8192 and 256."""
+SERIALIZED = {"batch_serialization_iterations": 2}
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "copies"),
+    [
+        ({"device_connection.type": ipu.config.DeviceConnectionType.ON_DEMAND.value}, {}, [4, 4, 4]),
+        ({"device_connection.type": ipu.config.DeviceConnectionType.ON_DEMAND.value}, SERIALIZED, [4, 4, 4]),
+        ({"optimizations.minimum_remote_tensor_size": 2049}, {}, [4, 2, 4]),
+        (
+            {"optimizations.minimum_remote_tensor_size": 2048},
+            {"offload_gradient_accumulation_buffers": True},
+            [1, 1, 4],
+        ),
+        ({"optimizations.minimum_remote_tensor_size": 2048}, {"replicated_optimizer_state_sharding": True}, [4, 2, 4]),
+        ({}, SERIALIZED, [0, 0, 1]),  # On 8 replicas, a sharded weight needs 1024 bytes.
+        ({}, {**SERIALIZED, "replicated_weight_sharding": False}, [1, 1, 1]),
+    ],
+)
+def test_offloading_follows_the_configuration(monkeypatch, settings, options, copies):
+    def configure(_):
+        config = ipu.config.IPUConfig()
+        config.from_dict({"auto_select_ipus": 8, **settings})
+        config.configure_ipu_system()
+
+    monkeypatch.setattr("tests.harness.configure", configure)
+    made = plan(three_layers(**options))
+    assert column(made, "on_chip_bytes") == [count * size for count, size in zip(copies, WHOLE)]
+    assert any("enable_remote_buffers" in line for line in made.advice) == ("device_connection.type" in settings)

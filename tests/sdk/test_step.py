@@ -268,7 +268,7 @@ def test_groups_and_options_that_change_with_state_sharding(sdk):
 
 
 def test_the_stand_in_refuses_a_schedule_that_ends_up_in_a_shard(sdk, monkeypatch):
-    monkeypatch.setattr(Callers, "sdk_accumulation", lambda *_: (None, "SUM", False))
+    monkeypatch.setattr(Callers, "sdk_accumulation", lambda *_: {})
     function = ipu_optim.lamb({"schedule": "cosine", "initial": 0.1, "decay_steps": 9})
     with pytest.raises(tf.errors.OpError, match="scalar output"):
         train(function, GRADIENTS, "function", replicas=2, replicated_optimizer_state_sharding=True)

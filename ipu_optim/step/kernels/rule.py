@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Callable, Mapping, Sequence
 
 import tensorflow as tf
 
 from ipu_optim import _compat, schema
 from ipu_optim.device.numbers import FLOAT_TYPES
-from ipu_optim.errors import suggest
+from ipu_optim.errors import ConfigError, suggest
 from ipu_optim.spec.specification import Spec
 from ipu_optim.state import names
 from ipu_optim.state.cohorts import Cohort
@@ -38,6 +39,8 @@ class RuleKernel:
         self._spec, self._store = spec, store
         self._slot_names: dict[str, None] = {}
         self._unfit: dict[str, str] = {}
+        self._unshardable: set[tuple[int, str]] = set()
+        """The bytes of each such slot, and the reason."""
 
     def trace(
         self, build: Callable[[], Any], items: Mapping[Cohort, Sequence[Item]], decay: Decay, target: Target
@@ -70,6 +73,8 @@ class RuleKernel:
                 self._slot_names[name] = None
                 if (name, dtype.name) in formula.unfit:
                     self._unfit[name] = f"in {dtype.name}: {formula.unfit[name, dtype.name]}"
+            if name in formula.unshardable:
+                self._unshardable.add((math.prod(shape) * dtype.size, formula.unshardable[name]))
             if name not in store.slots_of(item.weight):
                 store.add_slot(
                     item.weight, name, _compat.create_slot(item.updated, formula.name, initial, shape, dtype)
@@ -82,7 +87,13 @@ class RuleKernel:
     def slot_names(self) -> Sequence[str]:
         return list(self._slot_names)
 
-    def check_state_dtypes(self) -> None:
+    def check_state(self, sharded_from: int | None) -> None:
         for slot, reason in self._unfit.items():
             problem = f"{self._spec.algorithm.name} cannot keep {slot} {reason}"
             schema.refuse("state_dtype", self._spec.options.state_dtype, problem)
+        for size, reason in sorted(self._unshardable):
+            if sharded_from is not None and size >= sharded_from:
+                raise ConfigError(
+                    f"With replicated_optimizer_state_sharding, Graphcore's compiler would end the process on "
+                    f"{self._spec.algorithm.name}: {reason} Or leave the sharding out."
+                )
