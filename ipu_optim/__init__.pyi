@@ -23,8 +23,8 @@ from ipu_optim.spec.slots import Slot as Slot
 from ipu_optim.step.rule import UpdateRule as UpdateRule
 from ipu_optim.targets.overflow import expose_overflow as expose_overflow
 
-_Output: TypeAlias = Literal['loss', 'learning_rate', 'global_step', 'weight']
-_DType: TypeAlias = Literal['float32', 'float16', 'bfloat16'] | tf.DType
+_Output: TypeAlias = Literal["loss", "learning_rate", "global_step", "weight"]
+_DType: TypeAlias = Literal["float32", "float16", "bfloat16"] | tf.DType
 _Weights: TypeAlias = str | tf.Variable | Sequence[str | tf.Variable]
 
 __version__: str
@@ -43,7 +43,7 @@ def adafactor(
     momentum: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     factored: bool = True,
     min_dim_size_to_factor: int = 128,
-    factored_axes: Literal['longest', 'last'] = 'longest',
+    factored_axes: Literal["longest", "last"] = "longest",
     decay_first: bool = False,
     warmup_steps: int = 0,
     warmup: Mapping[str, Any] | None = None,
@@ -51,16 +51,22 @@ def adafactor(
     total_steps: int | None = None,
     num_examples: int | None = None,
     batch_size: int | None = None,
-    outputs: _Output | Sequence[_Output | None] = ('loss',),
-    loss_scale: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | Literal['dynamic', 'auto'] | None = None,
+    outputs: _Output | Sequence[_Output | None] = ("loss",),
+    loss_scale: float
+    | tf.Variable
+    | tf.Tensor
+    | Callable[[tf.Tensor], Any]
+    | Mapping[str, Any]
+    | Literal["dynamic", "auto"]
+    | None = None,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
     gradient_accumulation_count: int | None = None,
-    reduction: Literal['mean', 'sum'] = 'mean',
-    gradient_dtype: Literal['float32', 'float16'] | tf.DType = 'float32',
+    reduction: Literal["mean", "sum"] = "mean",
+    gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
-    scale_learning_rate: Literal['none', 'linear', 'sqrt'] = 'none',
+    scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
     learning_rate_factor: float = 1.0,
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
@@ -72,7 +78,7 @@ def adafactor(
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     master_weights: bool | None = None,
-    state_dtype: _DType | Mapping[str, _DType] = 'float32',
+    state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
     var_list: _Weights | Callable[[], _Weights] | None = None,
@@ -92,16 +98,22 @@ def adagrad(
     total_steps: int | None = None,
     num_examples: int | None = None,
     batch_size: int | None = None,
-    outputs: _Output | Sequence[_Output | None] = ('loss',),
-    loss_scale: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | Literal['dynamic', 'auto'] | None = None,
+    outputs: _Output | Sequence[_Output | None] = ("loss",),
+    loss_scale: float
+    | tf.Variable
+    | tf.Tensor
+    | Callable[[tf.Tensor], Any]
+    | Mapping[str, Any]
+    | Literal["dynamic", "auto"]
+    | None = None,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
     gradient_accumulation_count: int | None = None,
-    reduction: Literal['mean', 'sum'] = 'mean',
-    gradient_dtype: Literal['float32', 'float16'] | tf.DType = 'float32',
+    reduction: Literal["mean", "sum"] = "mean",
+    gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
-    scale_learning_rate: Literal['none', 'linear', 'sqrt'] = 'none',
+    scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
     learning_rate_factor: float = 1.0,
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
@@ -113,7 +125,7 @@ def adagrad(
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     master_weights: bool | None = None,
-    state_dtype: _DType | Mapping[str, _DType] = 'float32',
+    state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
     var_list: _Weights | Callable[[], _Weights] | None = None,
@@ -136,16 +148,22 @@ def adam(
     total_steps: int | None = None,
     num_examples: int | None = None,
     batch_size: int | None = None,
-    outputs: _Output | Sequence[_Output | None] = ('loss',),
-    loss_scale: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | Literal['dynamic', 'auto'] | None = None,
+    outputs: _Output | Sequence[_Output | None] = ("loss",),
+    loss_scale: float
+    | tf.Variable
+    | tf.Tensor
+    | Callable[[tf.Tensor], Any]
+    | Mapping[str, Any]
+    | Literal["dynamic", "auto"]
+    | None = None,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
     gradient_accumulation_count: int | None = None,
-    reduction: Literal['mean', 'sum'] = 'mean',
-    gradient_dtype: Literal['float32', 'float16'] | tf.DType = 'float32',
+    reduction: Literal["mean", "sum"] = "mean",
+    gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
-    scale_learning_rate: Literal['none', 'linear', 'sqrt'] = 'none',
+    scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
     learning_rate_factor: float = 1.0,
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
@@ -157,7 +175,7 @@ def adam(
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     master_weights: bool | None = None,
-    state_dtype: _DType | Mapping[str, _DType] = 'float32',
+    state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
     var_list: _Weights | Callable[[], _Weights] | None = None,
@@ -178,16 +196,22 @@ def adaml(
     total_steps: int | None = None,
     num_examples: int | None = None,
     batch_size: int | None = None,
-    outputs: _Output | Sequence[_Output | None] = ('loss',),
-    loss_scale: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | Literal['dynamic', 'auto'] | None = None,
+    outputs: _Output | Sequence[_Output | None] = ("loss",),
+    loss_scale: float
+    | tf.Variable
+    | tf.Tensor
+    | Callable[[tf.Tensor], Any]
+    | Mapping[str, Any]
+    | Literal["dynamic", "auto"]
+    | None = None,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
     gradient_accumulation_count: int | None = None,
-    reduction: Literal['mean', 'sum'] = 'mean',
-    gradient_dtype: Literal['float32', 'float16'] | tf.DType = 'float32',
+    reduction: Literal["mean", "sum"] = "mean",
+    gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
-    scale_learning_rate: Literal['none', 'linear', 'sqrt'] = 'none',
+    scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
     learning_rate_factor: float = 1.0,
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
@@ -199,7 +223,7 @@ def adaml(
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     master_weights: bool | None = None,
-    state_dtype: _DType | Mapping[str, _DType] = 'float32',
+    state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
     var_list: _Weights | Callable[[], _Weights] | None = None,
@@ -223,16 +247,22 @@ def adamw(
     total_steps: int | None = None,
     num_examples: int | None = None,
     batch_size: int | None = None,
-    outputs: _Output | Sequence[_Output | None] = ('loss',),
-    loss_scale: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | Literal['dynamic', 'auto'] | None = None,
+    outputs: _Output | Sequence[_Output | None] = ("loss",),
+    loss_scale: float
+    | tf.Variable
+    | tf.Tensor
+    | Callable[[tf.Tensor], Any]
+    | Mapping[str, Any]
+    | Literal["dynamic", "auto"]
+    | None = None,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
     gradient_accumulation_count: int | None = None,
-    reduction: Literal['mean', 'sum'] = 'mean',
-    gradient_dtype: Literal['float32', 'float16'] | tf.DType = 'float32',
+    reduction: Literal["mean", "sum"] = "mean",
+    gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
-    scale_learning_rate: Literal['none', 'linear', 'sqrt'] = 'none',
+    scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
     learning_rate_factor: float = 1.0,
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
@@ -244,7 +274,7 @@ def adamw(
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     master_weights: bool | None = None,
-    state_dtype: _DType | Mapping[str, _DType] = 'float32',
+    state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
     var_list: _Weights | Callable[[], _Weights] | None = None,
@@ -269,16 +299,22 @@ def lamb(
     total_steps: int | None = None,
     num_examples: int | None = None,
     batch_size: int | None = None,
-    outputs: _Output | Sequence[_Output | None] = ('loss',),
-    loss_scale: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | Literal['dynamic', 'auto'] | None = None,
+    outputs: _Output | Sequence[_Output | None] = ("loss",),
+    loss_scale: float
+    | tf.Variable
+    | tf.Tensor
+    | Callable[[tf.Tensor], Any]
+    | Mapping[str, Any]
+    | Literal["dynamic", "auto"]
+    | None = None,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
     gradient_accumulation_count: int | None = None,
-    reduction: Literal['mean', 'sum'] = 'mean',
-    gradient_dtype: Literal['float32', 'float16'] | tf.DType = 'float32',
+    reduction: Literal["mean", "sum"] = "mean",
+    gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
-    scale_learning_rate: Literal['none', 'linear', 'sqrt'] = 'none',
+    scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
     learning_rate_factor: float = 1.0,
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
@@ -290,7 +326,7 @@ def lamb(
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     master_weights: bool | None = None,
-    state_dtype: _DType | Mapping[str, _DType] = 'float32',
+    state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
     var_list: _Weights | Callable[[], _Weights] | None = None,
@@ -307,7 +343,7 @@ def lars(
     epsilon: float = 0.0,
     nesterov: bool = False,
     rate_in_momentum: bool = True,
-    denominator: Literal['norm_of_sum', 'sum_of_norms'] = 'norm_of_sum',
+    denominator: Literal["norm_of_sum", "sum_of_norms"] = "norm_of_sum",
     exclude_from_layer_adaptation: str | Sequence[str] | None = None,
     gradient_decay: float = 0.0,
     exclude_from_gradient_decay: str | Sequence[str] = (),
@@ -317,16 +353,22 @@ def lars(
     total_steps: int | None = None,
     num_examples: int | None = None,
     batch_size: int | None = None,
-    outputs: _Output | Sequence[_Output | None] = ('loss',),
-    loss_scale: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | Literal['dynamic', 'auto'] | None = None,
+    outputs: _Output | Sequence[_Output | None] = ("loss",),
+    loss_scale: float
+    | tf.Variable
+    | tf.Tensor
+    | Callable[[tf.Tensor], Any]
+    | Mapping[str, Any]
+    | Literal["dynamic", "auto"]
+    | None = None,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
     gradient_accumulation_count: int | None = None,
-    reduction: Literal['mean', 'sum'] = 'mean',
-    gradient_dtype: Literal['float32', 'float16'] | tf.DType = 'float32',
+    reduction: Literal["mean", "sum"] = "mean",
+    gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
-    scale_learning_rate: Literal['none', 'linear', 'sqrt'] = 'none',
+    scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
     learning_rate_factor: float = 1.0,
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
@@ -338,7 +380,7 @@ def lars(
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     master_weights: bool | None = None,
-    state_dtype: _DType | Mapping[str, _DType] = 'float32',
+    state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
     var_list: _Weights | Callable[[], _Weights] | None = None,
@@ -358,16 +400,22 @@ def lion(
     total_steps: int | None = None,
     num_examples: int | None = None,
     batch_size: int | None = None,
-    outputs: _Output | Sequence[_Output | None] = ('loss',),
-    loss_scale: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | Literal['dynamic', 'auto'] | None = None,
+    outputs: _Output | Sequence[_Output | None] = ("loss",),
+    loss_scale: float
+    | tf.Variable
+    | tf.Tensor
+    | Callable[[tf.Tensor], Any]
+    | Mapping[str, Any]
+    | Literal["dynamic", "auto"]
+    | None = None,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
     gradient_accumulation_count: int | None = None,
-    reduction: Literal['mean', 'sum'] = 'mean',
-    gradient_dtype: Literal['float32', 'float16'] | tf.DType = 'float32',
+    reduction: Literal["mean", "sum"] = "mean",
+    gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
-    scale_learning_rate: Literal['none', 'linear', 'sqrt'] = 'none',
+    scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
     learning_rate_factor: float = 1.0,
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
@@ -379,7 +427,7 @@ def lion(
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     master_weights: bool | None = None,
-    state_dtype: _DType | Mapping[str, _DType] = 'float32',
+    state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
     var_list: _Weights | Callable[[], _Weights] | None = None,
@@ -394,7 +442,7 @@ def muon(
     momentum: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.95,
     nesterov: bool = True,
     ns_steps: int = 5,
-    scaling: Literal['original', 'match_rms_adamw'] = 'original',
+    scaling: Literal["original", "match_rms_adamw"] = "original",
     adam_rate_scale: float = 1.0,
     beta1: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.9,
     beta2: float = 0.999,
@@ -405,16 +453,22 @@ def muon(
     total_steps: int | None = None,
     num_examples: int | None = None,
     batch_size: int | None = None,
-    outputs: _Output | Sequence[_Output | None] = ('loss',),
-    loss_scale: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | Literal['dynamic', 'auto'] | None = None,
+    outputs: _Output | Sequence[_Output | None] = ("loss",),
+    loss_scale: float
+    | tf.Variable
+    | tf.Tensor
+    | Callable[[tf.Tensor], Any]
+    | Mapping[str, Any]
+    | Literal["dynamic", "auto"]
+    | None = None,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
     gradient_accumulation_count: int | None = None,
-    reduction: Literal['mean', 'sum'] = 'mean',
-    gradient_dtype: Literal['float32', 'float16'] | tf.DType = 'float32',
+    reduction: Literal["mean", "sum"] = "mean",
+    gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
-    scale_learning_rate: Literal['none', 'linear', 'sqrt'] = 'none',
+    scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
     learning_rate_factor: float = 1.0,
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
@@ -426,7 +480,7 @@ def muon(
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     master_weights: bool | None = None,
-    state_dtype: _DType | Mapping[str, _DType] = 'float32',
+    state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
     var_list: _Weights | Callable[[], _Weights] | None = None,
@@ -448,16 +502,22 @@ def nadam(
     total_steps: int | None = None,
     num_examples: int | None = None,
     batch_size: int | None = None,
-    outputs: _Output | Sequence[_Output | None] = ('loss',),
-    loss_scale: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | Literal['dynamic', 'auto'] | None = None,
+    outputs: _Output | Sequence[_Output | None] = ("loss",),
+    loss_scale: float
+    | tf.Variable
+    | tf.Tensor
+    | Callable[[tf.Tensor], Any]
+    | Mapping[str, Any]
+    | Literal["dynamic", "auto"]
+    | None = None,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
     gradient_accumulation_count: int | None = None,
-    reduction: Literal['mean', 'sum'] = 'mean',
-    gradient_dtype: Literal['float32', 'float16'] | tf.DType = 'float32',
+    reduction: Literal["mean", "sum"] = "mean",
+    gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
-    scale_learning_rate: Literal['none', 'linear', 'sqrt'] = 'none',
+    scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
     learning_rate_factor: float = 1.0,
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
@@ -469,7 +529,7 @@ def nadam(
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     master_weights: bool | None = None,
-    state_dtype: _DType | Mapping[str, _DType] = 'float32',
+    state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
     var_list: _Weights | Callable[[], _Weights] | None = None,
@@ -494,16 +554,22 @@ def rmsprop(
     total_steps: int | None = None,
     num_examples: int | None = None,
     batch_size: int | None = None,
-    outputs: _Output | Sequence[_Output | None] = ('loss',),
-    loss_scale: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | Literal['dynamic', 'auto'] | None = None,
+    outputs: _Output | Sequence[_Output | None] = ("loss",),
+    loss_scale: float
+    | tf.Variable
+    | tf.Tensor
+    | Callable[[tf.Tensor], Any]
+    | Mapping[str, Any]
+    | Literal["dynamic", "auto"]
+    | None = None,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
     gradient_accumulation_count: int | None = None,
-    reduction: Literal['mean', 'sum'] = 'mean',
-    gradient_dtype: Literal['float32', 'float16'] | tf.DType = 'float32',
+    reduction: Literal["mean", "sum"] = "mean",
+    gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
-    scale_learning_rate: Literal['none', 'linear', 'sqrt'] = 'none',
+    scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
     learning_rate_factor: float = 1.0,
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
@@ -515,7 +581,7 @@ def rmsprop(
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     master_weights: bool | None = None,
-    state_dtype: _DType | Mapping[str, _DType] = 'float32',
+    state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
     var_list: _Weights | Callable[[], _Weights] | None = None,
@@ -537,16 +603,22 @@ def schedule_free_adamw(
     total_steps: int | None = None,
     num_examples: int | None = None,
     batch_size: int | None = None,
-    outputs: _Output | Sequence[_Output | None] = ('loss',),
-    loss_scale: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | Literal['dynamic', 'auto'] | None = None,
+    outputs: _Output | Sequence[_Output | None] = ("loss",),
+    loss_scale: float
+    | tf.Variable
+    | tf.Tensor
+    | Callable[[tf.Tensor], Any]
+    | Mapping[str, Any]
+    | Literal["dynamic", "auto"]
+    | None = None,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
     gradient_accumulation_count: int | None = None,
-    reduction: Literal['mean', 'sum'] = 'mean',
-    gradient_dtype: Literal['float32', 'float16'] | tf.DType = 'float32',
+    reduction: Literal["mean", "sum"] = "mean",
+    gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
-    scale_learning_rate: Literal['none', 'linear', 'sqrt'] = 'none',
+    scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
     learning_rate_factor: float = 1.0,
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
@@ -558,7 +630,7 @@ def schedule_free_adamw(
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     master_weights: bool | None = None,
-    state_dtype: _DType | Mapping[str, _DType] = 'float32',
+    state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
     var_list: _Weights | Callable[[], _Weights] | None = None,
@@ -576,16 +648,22 @@ def sgd(
     total_steps: int | None = None,
     num_examples: int | None = None,
     batch_size: int | None = None,
-    outputs: _Output | Sequence[_Output | None] = ('loss',),
-    loss_scale: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | Literal['dynamic', 'auto'] | None = None,
+    outputs: _Output | Sequence[_Output | None] = ("loss",),
+    loss_scale: float
+    | tf.Variable
+    | tf.Tensor
+    | Callable[[tf.Tensor], Any]
+    | Mapping[str, Any]
+    | Literal["dynamic", "auto"]
+    | None = None,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
     gradient_accumulation_count: int | None = None,
-    reduction: Literal['mean', 'sum'] = 'mean',
-    gradient_dtype: Literal['float32', 'float16'] | tf.DType = 'float32',
+    reduction: Literal["mean", "sum"] = "mean",
+    gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
-    scale_learning_rate: Literal['none', 'linear', 'sqrt'] = 'none',
+    scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
     learning_rate_factor: float = 1.0,
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
@@ -597,7 +675,7 @@ def sgd(
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     master_weights: bool | None = None,
-    state_dtype: _DType | Mapping[str, _DType] = 'float32',
+    state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
     var_list: _Weights | Callable[[], _Weights] | None = None,
@@ -618,16 +696,22 @@ def sgdm(
     total_steps: int | None = None,
     num_examples: int | None = None,
     batch_size: int | None = None,
-    outputs: _Output | Sequence[_Output | None] = ('loss',),
-    loss_scale: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | Literal['dynamic', 'auto'] | None = None,
+    outputs: _Output | Sequence[_Output | None] = ("loss",),
+    loss_scale: float
+    | tf.Variable
+    | tf.Tensor
+    | Callable[[tf.Tensor], Any]
+    | Mapping[str, Any]
+    | Literal["dynamic", "auto"]
+    | None = None,
     skip_nonfinite: bool | None = None,
     skip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     stall_after: int = 50,
     gradient_accumulation_count: int | None = None,
-    reduction: Literal['mean', 'sum'] = 'mean',
-    gradient_dtype: Literal['float32', 'float16'] | tf.DType = 'float32',
+    reduction: Literal["mean", "sum"] = "mean",
+    gradient_dtype: Literal["float32", "float16"] | tf.DType = "float32",
     replicas: int | None = None,
-    scale_learning_rate: Literal['none', 'linear', 'sqrt'] = 'none',
+    scale_learning_rate: Literal["none", "linear", "sqrt"] = "none",
     learning_rate_factor: float = 1.0,
     clip_norm: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] | None = None,
     clip_tensor_norm: float | None = None,
@@ -639,7 +723,7 @@ def sgdm(
     decay_with_rate: bool = True,
     l2_regularization: float | tf.Variable | tf.Tensor | Callable[[tf.Tensor], Any] | Mapping[str, Any] = 0.0,
     master_weights: bool | None = None,
-    state_dtype: _DType | Mapping[str, _DType] = 'float32',
+    state_dtype: _DType | Mapping[str, _DType] = "float32",
     outline_updates: bool = False,
     moving_average: float | Mapping[str, Any] | None = None,
     var_list: _Weights | Callable[[], _Weights] | None = None,
