@@ -7,7 +7,7 @@ from numpy.linalg import norm
 from numpy.testing import assert_allclose
 
 import ipu_optim
-from ipu_optim import ConfigError, adam, muon
+from ipu_optim import ConfigWarning, adam, muon
 from ipu_optim.step import narrowing
 from tests.registered import BUILT_IN
 
@@ -71,7 +71,7 @@ def test_every_optimizer(name, dtype):
     if options is not None:
         assert_follows(ipu_optim.get(name), **{"state_dtype": dtype, **options}, share=0.1)
     if name in FOR_FLOAT16 and dtype == "float16":
-        with pytest.raises(ConfigError, match=rf"^state_dtype: .* {name} cannot keep \w+ in float16"):
+        with pytest.warns(ConfigWarning, match=rf"^state_dtype: {name} keeps \w+ in float32, and not in float16"):
             ipu_optim.get(name)(1, state_dtype=dtype).optimizer().apply_gradients([(START, tf.Variable(START))])
 
 
@@ -90,17 +90,17 @@ def test_a_first_moment_comes_to_rest():
     ],
 )
 def test_variants_that_16_bits_cannot_hold(name, options):
-    with pytest.raises(ConfigError, match="cannot keep"):
-        ipu_optim.get(name)(1, **options).optimizer().apply_gradients([(tf.ones([2]), tf.Variable([0.0, 0.0]))])
+    def trained(**options):
+        weight, optimizer = tf.Variable([1e-6, 1e-6]), ipu_optim.get(name)(1e-6, **options).optimizer()
+        for gradient in [1e-9, 3e-9], [-2e-9, 1e-9]:
+            optimizer.apply_gradients([(tf.constant(gradient), weight)])
+        return weight.numpy(), [variable.dtype for variable in optimizer.variables() if variable.shape.rank]
 
-
-def test_state_that_is_refused_still_opens(tmp_path):
-    weights, (first, second) = [tf.Variable([1.0]) for _ in range(2)], (1e-6, 1e-8)
-    saved, opened = (muon(1, state_dtype="float16", epsilon=epsilon) for epsilon in (first, second))
-    saved.optimizer().apply_gradients([(tf.constant([2.0]), weights[0])])
-    path = tf.train.Checkpoint(w=weights[0], optimizer=saved).write(str(tmp_path / "state"))
-    tf.train.Checkpoint(w=weights[1], optimizer=opened).read(path)
-    assert [v.numpy().tolist() for v in opened.variables()] == [v.numpy().tolist() for v in saved.variables()]
+    with pytest.warns(ConfigWarning, match=r"keeps .* in float32"):
+        ours, dtypes = trained(**options)
+    assert tf.float32 in dtypes
+    if set(dtypes) == {tf.float32}:
+        assert_allclose(ours, trained(**{**options, "state_dtype": "float32"})[0], rtol=1e-6)
 
 
 @pytest.mark.parametrize("dtype", [tf.float16, tf.bfloat16])

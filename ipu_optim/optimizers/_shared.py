@@ -71,4 +71,4 @@ def tiny_roots(floor: float, *slots: str, least: str = "1e-6") -> dict[tuple[str
 
 def scale_free(slot: str) -> dict[tuple[str, str], str]:
     """Say that float16 cannot hold a slot whose size the update ignores, and whose tiniest values therefore count."""
-    return {(slot, "float16"): "the update goes by its direction however small it is. Keep this slot in float32."}
+    return {(slot, "float16"): "the update goes by its direction however small it is. Leave it out of state_dtype."}

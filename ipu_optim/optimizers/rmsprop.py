@@ -52,6 +52,6 @@ def rmsprop(
 
     unfit = tiny_roots(epsilon**0.5, "rms", least="1e-12") if epsilon_inside_root else tiny_roots(epsilon, "rms")
     if centered:
-        reason = "centered takes the difference of rms and mg, which 16 bits lose. Keep both in float32."
+        reason = "centered takes the difference of rms and mg, which 16 bits lose. Leave both out of state_dtype."
         unfit.update(dict.fromkeys(itertools.product(("rms", "mg"), ("float16", "bfloat16")), reason))
     return UpdateRule("RMSProp", update, slots, squares=("rms",), unfit=unfit)

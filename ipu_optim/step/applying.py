@@ -45,7 +45,7 @@ def apply_gradients(
         values, token_count, outputs = tensors
         ours = given._replace(values=values, token_count=token_count[0] if token_count else None)
         step.parts_for(weights, context.target, outside, waiting)
-        step.grouping.check_state(outside.sharded_from if outside else None)
+        step.grouping.check_sharding(outside.sharded_from if outside else None)
         state.store().cohorts.note_update(given.weights, weights if is_traced else ())
         if call:
             ours = ours._replace(examples=outputs.pop("examples", None))

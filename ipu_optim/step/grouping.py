@@ -85,9 +85,9 @@ class Grouping:
                     unmatched.check(f"{group.key}.{key}", given, own, known)
         self._offered = offered
 
-    def check_state(self, sharded_from: int | None) -> None:
+    def check_sharding(self, sharded_from: int | None) -> None:
         for update in self._updates.values():
-            update.check_state(sharded_from)
+            update.check_sharding(sharded_from)
 
 
 def group_of(weight: tf.Variable, groups: Sequence[Group]) -> Group | None:

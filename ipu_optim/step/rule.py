@@ -118,7 +118,7 @@ class UpdateRule(_compat.DenseOptimizer):
             the current values to the next one. A weight that joins a running optimizer gets a fresh set.
         kernel: Optionally, a fused op for `update`, used where everything is float32. It takes the
             gradient, the scalars, and the handles of the weight and of its slots.
-        unfit: For a slot and a 16-bit dtype, why storing it so would give wrong updates. That is then refused.
+        unfit: For a slot and a 16-bit dtype, why storing it so would give wrong updates. It then stays float32.
         unshardable: For a slot, why Graphcore's compiler cannot shard it over replicas, and what to change. That is
             then refused.
 

@@ -59,9 +59,9 @@ class Update:
             self._functions[key] = tf.function(update, autograph=False).get_concrete_function(*specs)
         return self._functions[key]
 
-    def check_state(self, sharded_from: int | None) -> None:
+    def check_sharding(self, sharded_from: int | None) -> None:
         if self._kernel:
-            self._kernel.check_state(sharded_from)
+            self._kernel.check_sharding(sharded_from)
 
     def _trace(
         self,

@@ -40,8 +40,8 @@ class Kernel(Protocol):
     def slot_names(self) -> Sequence[str]:
         """Name the slots that some weight has."""
 
-    def check_state(self, sharded_from: int | None) -> None:
-        """Refuse to train with state that 16 bits cannot hold, or that cannot be sharded.
+    def check_sharding(self, sharded_from: int | None) -> None:
+        """Refuse to train with state that cannot be sharded.
 
         Slots are sharded from `sharded_from` bytes. Loading such state is no fault, so this is apart.
         """

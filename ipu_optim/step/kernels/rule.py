@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+import warnings
 from typing import Any, Callable, Mapping, Sequence
 
 import tensorflow as tf
 
 from ipu_optim import _compat, schema
 from ipu_optim.device.numbers import FLOAT_TYPES
-from ipu_optim.errors import ConfigError, suggest
+from ipu_optim.errors import ConfigError, ConfigWarning, suggest
 from ipu_optim.spec.specification import Spec
 from ipu_optim.state import names
 from ipu_optim.state.cohorts import Cohort
@@ -21,14 +22,19 @@ from ipu_optim.step.rule import Formula, formula_of
 from ipu_optim.targets import Target
 
 
-def stored_as_asked(formula: Formula, spec: Spec) -> Formula:
-    """Return the formula with the dtypes that `state_dtype` gives its slots."""
+def stored_as_asked(formula: Formula, spec: Spec, *, warns: bool = False) -> Formula:
+    """Return the formula with the dtypes that `state_dtype` gives its slots. One that 16 bits would spoil is float32."""
     slots, chosen = formula.slots, spec.options.state_dtype
     usual, named = (chosen, {}) if isinstance(chosen, str) else ("float32", chosen)
     for name in set(named) - set(slots):
         problem = f"{spec.algorithm.name} has no such slot (it has {', '.join(slots) or 'none'}).{suggest(name, slots)}"
         schema.refuse(f"state_dtype.{name}", named[name], problem)
-    return formula._replace(dtypes={n: tf.as_dtype(named.get(n) or slot.dtype or usual) for n, slot in slots.items()})
+    asked = {name: named.get(name) or slot.dtype or usual for name, slot in slots.items()}
+    unfit = {name: formula.unfit[name, dtype] for name, dtype in asked.items() if (name, dtype) in formula.unfit}
+    for name, reason in unfit.items() if warns else ():
+        message = f"state_dtype: {spec.algorithm.name} keeps {name} in float32, and not in {asked[name]}: {reason}"
+        warnings.warn(message, ConfigWarning, stacklevel=2)
+    return formula._replace(dtypes={n: tf.float32 if n in unfit else tf.as_dtype(dtype) for n, dtype in asked.items()})
 
 
 class RuleKernel:
@@ -38,14 +44,13 @@ class RuleKernel:
     def __init__(self, spec: Spec, store: Store) -> None:
         self._spec, self._store = spec, store
         self._slot_names: dict[str, None] = {}
-        self._unfit: dict[str, str] = {}
         self._unshardable: set[tuple[int, str]] = set()
         """The bytes of each such slot, and the reason."""
 
     def trace(
         self, build: Callable[[], Any], items: Mapping[Cohort, Sequence[Item]], decay: Decay, target: Target
     ) -> None:
-        formula = decay.within(stored_as_asked(formula_of(build()), self._spec))
+        formula = decay.within(stored_as_asked(formula_of(build()), self._spec, warns=True))
         dtypes = {dtype.name for dtype in formula.dtypes.values()}
         for dtype in dtypes - set(FLOAT_TYPES) if target.is_ipu else ():
             schema.refuse("state_dtype", dtype, "an IPU has no such type. Use float16 or float32.")
@@ -69,10 +74,7 @@ class RuleKernel:
         store = self._store
         for name, (shape, initial) in formula.slots_for(item.weight).items():
             dtype = formula.dtypes[name]
-            if name not in self._slot_names:
-                self._slot_names[name] = None
-                if (name, dtype.name) in formula.unfit:
-                    self._unfit[name] = f"in {dtype.name}: {formula.unfit[name, dtype.name]}"
+            self._slot_names[name] = None
             if name in formula.unshardable:
                 self._unshardable.add((math.prod(shape) * dtype.size, formula.unshardable[name]))
             if name not in store.slots_of(item.weight):
@@ -87,10 +89,7 @@ class RuleKernel:
     def slot_names(self) -> Sequence[str]:
         return list(self._slot_names)
 
-    def check_state(self, sharded_from: int | None) -> None:
-        for slot, reason in self._unfit.items():
-            problem = f"{self._spec.algorithm.name} cannot keep {slot} {reason}"
-            schema.refuse("state_dtype", self._spec.options.state_dtype, problem)
+    def check_sharding(self, sharded_from: int | None) -> None:
         for size, reason in sorted(self._unshardable):
             if sharded_from is not None and size >= sharded_from:
                 raise ConfigError(

@@ -125,8 +125,8 @@ class StockKernel:
     def slot_names(self) -> Sequence[str]:
         return list(self._first_optimizer.get_slot_names()) if self._first_optimizer else []
 
-    def check_state(self, sharded_from: int | None) -> None:
-        """All of its state is float32, and it declares no limits."""
+    def check_sharding(self, sharded_from: int | None) -> None:
+        """It declares no limits."""
 
 
 def _is_scalar(variable: tf.Variable) -> bool:
