@@ -115,7 +115,7 @@ def test_a_rounded_scalar_times_thousands_of_rounded_values(arithmetic, monkeypa
     """On TensorFlow 2.6 both are rounded with tiny factors, which must not meet."""
     monkeypatch.setenv("IPU_OPTIM_ARITHMETIC", arithmetic)
     with Device("function") as device:
-        weight, m, v = (tf.Variable(np.zeros(4096, np.float16)) for _ in range(3))
+        weight, m, v = (tf.Variable(np.zeros(2**14, np.float16)) for _ in range(3))
         scalars = dict.fromkeys(("beta1_power", "beta2_power", "lr", "beta2", "epsilon"), np.float16(0.5))
 
         def adam(gradient, beta1):
@@ -123,7 +123,7 @@ def test_a_rounded_scalar_times_thousands_of_rounded_values(arithmetic, monkeypa
                 var=weight.handle, m=m.handle, v=v.handle, grad=gradient, beta1=beta1, **scalars
             )
 
-        device.program(adam, np.full(4096, 2, np.float16), np.float16(0.75))()
+        device.program(adam, np.full(2**14, 2, np.float16), np.float16(0.75))()
         assert np.all(m.numpy() == 0.5)
 
 

@@ -9,6 +9,7 @@ import tensorflow as tf
 import ipu_optim
 from ipu_optim import IpuWarning, ipu
 from ipu_optim.cpu import _compat
+from ipu_optim.cpu._engine.passes.library import Library
 from tests.cpu.float16 import FINITE, Device, Esr, compute, hard_cases, neighbours, to_half
 from tests.cpu.programs import Outfeed, pipelining, plain, v1
 from tests.harness import SEQUENTIAL
@@ -226,3 +227,14 @@ def test_large_values_round_without_bias_in_a_loop():
     ) * 2**10
     assert steps.mean() == pytest.approx(50 * odds, abs=0.04)
     assert steps.var() == pytest.approx(50 * odds * (1 - odds), rel=0.03)
+
+
+@pytest.mark.representatives(1)
+@pytest.mark.parametrize("esr", [Esr.ON, Esr.OFF])
+def test_small_values_need_no_compiler_and_replicas_that_agree_no_copies(esr, monkeypatch):
+    """Either would make a program with many shapes slow to start."""
+    bound = []
+    monkeypatch.setattr(Library, "define", lambda *args, define=Library.define: (bound.append(args[0]), define(*args)))
+    train("function", replicas=2, esr=esr, stable=True)
+    ops = {node.op for library in bound for node in library.nodes()}
+    assert "TensorListStack" in ops and "XlaLaunch" not in ops  # Only the loop over replicas keeps lists.

@@ -20,8 +20,10 @@ from ipu_optim.cpu._engine.passes.rounding_kernels import Kernel
 from ipu_optim.cpu._engine.tally import Tally
 from ipu_optim.device.arithmetic import LARGEST, Behaviour, Rounding
 
-_MEDIUM, _LARGE = 2**11, 2**16
+_MEDIUM, _LARGE = 2**13, 2**16
 """Where casts are slow, a few float32 ops round faster from so many elements, and a compiled kernel from so many."""
+_LARGE_FOR_MANY_OPS = 2**14
+"""Rounding stochastically, or counting, takes more ops, so there a compiled kernel pays sooner."""
 _TINY = 2.0**-126
 """No finite float32 times this reaches half of float16's largest step."""
 _KEYS = {Rounding.SHARED_SEED: hand_down.Value.SHARED_KEY, Rounding.OWN_SEED: hand_down.Value.OWN_KEY}
@@ -76,13 +78,14 @@ def _is_cast_to_half(node: Any) -> bool:
     return bool(node.op == "Cast" and node.attr["DstT"].type == op_kinds.HALF)
 
 
-def _is_large(node: Any) -> bool:
-    return (notes.get(node, notes.SIZE) or 0) >= _LARGE and _compat.has_xla()
+def _is_large(node: Any, kernel: Kernel) -> bool:
+    least = _LARGE_FOR_MANY_OPS if kernel.stochastic or kernel.counts else _LARGE
+    return (notes.get(node, notes.SIZE) or 0) >= least and _compat.has_xla()
 
 
 def _nearest(editor: editing.Editor, node: Any, value: str) -> str:
     if _compat.casts_float16_slowly() and notes.SIZE in node.attr:
-        if _is_large(node):
+        if _is_large(node, Kernel()):
             return _run(editor, Kernel(), [value], node)[0]
         attributes = {"Tin": [tf.float32], "Tout": [tf.float32], notes.HELPER: b"true"}
         return editor.add("PartitionedCall", [value], node, f=editor.use(rounding_kernels.in_few_ops()), **attributes)
@@ -91,7 +94,7 @@ def _nearest(editor: editing.Editor, node: Any, value: str) -> str:
 
 def _run(editor: editing.Editor, kernel: Kernel, inputs: Sequence[str], beside: Any) -> list[str]:
     """Run a kernel, and return its outputs."""
-    if _is_large(beside):
+    if _is_large(beside, kernel):
         attributes = {"Tconstants": [], "Targs": kernel.inputs, "Nresources": 0, "Tresults": kernel.outputs}
         function = editor.use(rounding_kernels.function_of(kernel))
         launch = editing.node_of(editor.add("XlaLaunch", inputs, beside, function=function, **attributes))
@@ -134,7 +137,7 @@ class _IpuRounding:
             key = _KEYS.get(self._rounding(editor, node))
             kernel = self._kernel(node, stochastic=key is not None)
             for value in _unrounded(node):
-                if key or self._tally or (notes.SIZE in node.attr and _compat.casts_float16_slowly()):
+                if key or self._tally or (_compat.casts_float16_slowly() and _is_large(node, kernel)):
                     keys = [from_host[key], editor.constant(next(self._numbers), tf.int32)] if key else []
                     outputs = _run(editor, kernel, [value, *keys], node)
                     rounded[value] = in_range[value] = self._counted(editor, node, from_host, *outputs)
