@@ -9,6 +9,7 @@ import sys
 
 import pytest
 import tensorflow as tf
+from tensorflow.python.autograph.impl import api as autograph
 
 import ipu_optim
 from ipu_optim import _compat
@@ -89,6 +90,8 @@ OWNERS = {
     "_watched_variables": lambda: tf.function(lambda: None).get_concrete_function().graph,
     "_set_attr _set_device _update_input": lambda: in_graph(tf.no_op),
     "_autograph": lambda: tf.function(lambda: None),
+    "_TRANSPILER": lambda: autograph,
+    "_cache": lambda: autograph._TRANSPILER._cache,
     "_handle_name": lambda: tf.Variable(0.0),
     "_primary": mirrored,
     "_reduce_to": lambda: tf.distribute.OneDeviceStrategy("CPU:0").extended,
