@@ -1,4 +1,4 @@
-"""Generated data in place of what Graphcore's tests and programs would download."""
+"""Generated data in place of what Graphcore's tests and programs would download. Each call gives the same."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ import numpy as np
 import tensorflow as tf
 import wrapt
 
-_RANDOM = np.random.RandomState(0)
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
@@ -37,7 +36,8 @@ def install(examples: int) -> None:
     wrapt.register_post_import_hook(lambda qm9: setattr(qm9, "load_data", _molecules), "spektral.datasets.qm9")
     cifar10 = functools.partial(_as_tensorflow_dataset, loaders["cifar10"])
     wrapt.register_post_import_hook(lambda tfds: setattr(tfds, "load", cifar10), "tensorflow_datasets")
-    Path("generated.png").write_bytes(tf.io.encode_png(_RANDOM.randint(256, size=(32, 32, 3), dtype="uint8")).numpy())
+    picture = _images(1, (32, 32, 3), ())[0][0][0]
+    Path("generated.png").write_bytes(tf.io.encode_png(picture).numpy())
     versions = types.SimpleNamespace(TENSORFLOW_VERSION=tf.__version__, KERAS_VERSION=keras.__version__)
     sys.modules["ipu_tensorflow_addons.util._dependency_versions"] = versions  # type: ignore[assignment]
 
@@ -54,10 +54,11 @@ def _refuse_other_hosts(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _images(count: int, shape: tuple[int, ...], label_shape: tuple[int, ...]) -> Any:
-    """Most pixels are black, as in MNIST. On plain noise, the tests' learning rates would be unstable."""
-    images = _RANDOM.randint(256, size=(count, *shape), dtype="uint8")
-    images[_RANDOM.randint(8, size=images.shape, dtype="uint8") > 0] = 0
-    labels = _RANDOM.randint(10, size=(count, *label_shape), dtype="uint8")
+    """Most pixels are black, as in MNIST."""
+    random = np.random.RandomState(0)
+    images = random.randint(256, size=(count, *shape), dtype="uint8")
+    images[random.randint(8, size=images.shape, dtype="uint8") > 0] = 0
+    labels = random.randint(10, size=(count, *label_shape), dtype="uint8")
     return (images, labels), (images, labels)
 
 
@@ -70,7 +71,8 @@ def _as_tensorflow_dataset(load: Any, name: str, split: str, **_: Any) -> Any:
 
 
 def _reviews(count: int, num_words: int) -> Any:
-    data = _RANDOM.randint(num_words, size=(count, 80)), _RANDOM.randint(2, size=count)
+    random = np.random.RandomState(0)
+    data = random.randint(num_words, size=(count, 80)), random.randint(2, size=count)
     return data, data
 
 
@@ -78,8 +80,9 @@ def _molecules(amount: int, **_: Any) -> Any:
     """Return graphs of 8 atoms as Spektral does: bonds, atomic numbers, kinds of bond, and heat capacities."""
     import pandas
 
-    kinds = np.triu(_RANDOM.randint(4, size=(amount, 8, 8)) * (_RANDOM.rand(amount, 8, 8) < 0.3), 1)
+    random = np.random.RandomState(0)
+    kinds = np.triu(random.randint(4, size=(amount, 8, 8)) * (random.rand(amount, 8, 8) < 0.3), 1)
     kinds += kinds.transpose(0, 2, 1)
-    atoms = _RANDOM.choice([1, 6, 7, 8], size=(amount, 8, 1))
-    heat = pandas.DataFrame({"cv": _RANDOM.uniform(6, 40, amount)})
+    atoms = random.choice([1, 6, 7, 8], size=(amount, 8, 1))
+    heat = pandas.DataFrame({"cv": random.uniform(6, 40, amount)})
     return (kinds > 0) + np.eye(8), atoms, kinds[..., None], heat
