@@ -126,6 +126,7 @@ def test_a_norm_shows_what_is_not_finite(bad):
 
 @pytest.mark.representatives(1)
 @pytest.mark.parametrize(("dtype", "size"), [(tf.float16, 2.0**13), (tf.bfloat16, 2.0**100), (tf.float32, 1e30)])
+@pytest.mark.usefixtures("no_compile_check")
 def test_huge_gradients_are_clipped_and_not_skipped(dtype, size, mode):
     result = train(sgd(5, clip_norm=1, skip_nonfinite=True), [[3 * size], [4 * size]], mode, dtype=dtype)
     assert_allclose([*result.weights, result.metrics["gradient_norm"]], [-3, -4, 5 * size], rtol=1e-6)
