@@ -25,6 +25,7 @@ _LAZY = {
     "OptimizerFunction": "factory",
     "Slot": "spec.slots",
     "UpdateRule": "step.rule",
+    "audit": "auditing",
     "connect": "replicas.workers",
     "expose_overflow": "targets.overflow",
     "from_config": "config",

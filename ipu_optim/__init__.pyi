@@ -4,6 +4,7 @@ from typing import Any, Callable, Literal, Mapping, Sequence
 import tensorflow as tf
 from typing_extensions import TypeAlias
 
+from ipu_optim.auditing import audit as audit
 from ipu_optim.backend import backend as backend
 from ipu_optim.backend import install as install
 from ipu_optim.config import from_config as from_config

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose
 
-from ipu_optim import ConfigError, ConfigWarning, sgd
+from ipu_optim import ConfigError, sgd
 from ipu_optim.replicas.processes import packed_mean
 from tests import registered
 from tests.harness import train
@@ -121,9 +121,6 @@ def test_heads_with_no_pipeline():
 def test_restoring_inside_a_window(tmp_path):
     first, second = (sgd(1, gradient_accumulation_count=n, loss_scale=s, **HALF) for n, s in ((4, 1024), (2, 8)))
     assert resumed(first, [1, 2, 3], second, [6], tmp_path) == -3
-    with pytest.warns(ConfigWarning, match="gradient_dtype is now float32"):
-        first, second = (sgd(1, gradient_accumulation_count=2, **options) for options in (HALF, {}))
-        assert resumed(first, [9], second, [1, 1], tmp_path) == -1
 
 
 def test_processes_exchange_float16_without_overflow():

@@ -34,6 +34,16 @@ PATCHES = {
         why="A resumed run must draw the numbers that an unbroken one would.",
         when="when the trainer first traces a stage",
     ),
+    "auditing/capture.py": Patch(
+        what="minimize of TensorFlow's Optimizer, and keras.Model.fit",
+        why="An audit must stop a program that has no pipeline before it trains.",
+        when="by the first audit",
+    ),
+    "_compat/closures.py": Patch(
+        what="FuncGraph.capture, and the builder of Cast",
+        why="An audit runs an optimizer again in float32, though its closures hold tensors of the program's graph.",
+        when="by the first audit",
+    ),
     "cpu/keras/_model/hooks.py": Patch(
         what="the constructors of Keras's layers, nodes and models, and the methods that build, run and save a model",
         why="Graphcore's Keras gives a model that is made in an IPUStrategy's scope another class.",
@@ -58,7 +68,10 @@ PATCHES = {
         what="the attribute ipu of each Keras", why="Programs use it as keras.ipu.", when=_INSTALL
     ),
     "cpu/_compat/batch_norm.py": Patch(
-        what="the builder of FusedBatchNormV3", why="Graphcore's TensorFlow takes float16 weights there.", when=_INSTALL
+        what="the builder of FusedBatchNormV3, a dispatcher on tf.nn.batch_normalization, and _param_dtype of "
+        "Keras 2's BatchNormalization",
+        why="Graphcore's TensorFlow takes float16 weights there.",
+        when=_INSTALL,
     ),
     "cpu/_compat/qr.py": Patch(
         what="tf.linalg.qr, where it has no float16 kernel", why="Graphcore's TensorFlow has one.", when=_INSTALL

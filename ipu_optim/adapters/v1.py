@@ -20,7 +20,7 @@ class StepOptimizer(tf.compat.v1.train.Optimizer):
     def __init__(self, state: OptimizerState, supplied: Supplied, in_pipeline: bool) -> None:
         super().__init__(use_locking=False, name="ipu_optim")
         self._state, self._supplied, self._in_pipeline = state, supplied, in_pipeline
-        self._options = state.spec.options
+        self.spec, self._options = state.spec, state.spec.options
         _compat.track(self, "step", state.owner)
 
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:

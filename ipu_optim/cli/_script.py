@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import functools
+import gc
 import re
 import runpy
 import sys
 import traceback
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Callable, TypeVar
 
 import click
 
+_T = TypeVar("_T")
 _GRAPH_MODE = re.compile(rb"^[^#\n]*\b(?:tf|v1)\.(?:\w+\.)*(?:\w*Session|placeholder)\(", re.MULTILINE)
 
 COMMAND = {"ignore_unknown_options": True, "allow_interspersed_args": False}
@@ -26,6 +29,39 @@ def run(script: str, args: tuple[str, ...], *, tf1: bool) -> None:
     sys.argv = [script, *args]
     sys.path.insert(0, str(Path(script).resolve().parent))
     runpy.run_path(script, run_name="__main__")
+
+
+def examined(
+    script: str,
+    args: tuple[str, ...],
+    examine: Callable[[Callable[[], None]], _T],
+    *,
+    tf1: bool,
+    command: str,
+    goal: str,
+) -> _T:
+    """Let a tool run a script up to some `goal`. What the script prints goes to standard error, as does its failure."""
+    failures: list[BaseException] = []
+
+    def program() -> None:
+        try:
+            run(script, args, tf1=tf1)
+        except (Exception, SystemExit) as error:
+            failures.append(error)
+            raise
+
+    gc.set_threshold(100_000)  # Tracing makes millions of objects that all stay alive.
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            return examine(program)
+    except (Exception, SystemExit) as error:
+        if error not in failures:
+            raise
+        if isinstance(error, Exception):
+            show_failure(error, script, tf1=tf1, command=command)
+        elif isinstance(error.code, str):
+            click.echo(error.code, err=True)
+        raise click.ClickException(f"{script} failed before {goal}, so there is no {command}.") from None
 
 
 def show_failure(error: Exception, script: str, *, tf1: bool, command: str) -> None:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
+import functools
 import json
 import os
-import sys
 from pathlib import Path
 
 import click
@@ -46,35 +44,16 @@ def plan(
     figure = _figure_for(plot) if plot else None
     picture = plot and Path(plot).resolve()  # The script may change the directory.
     os.environ["IPU_OPTIM_BACKEND"] = "cpu"
-    gc.set_threshold(100_000)  # Tracing makes millions of objects that all stay alive.
     import ipu_optim
     from ipu_optim.cli import _plan_picture, _plan_text
 
-    failures: list[BaseException] = []
-
-    def program() -> None:
-        try:
-            _script.run(script, args, tf1=tf1)
-        except (Exception, SystemExit) as error:
-            failures.append(error)
-            raise
-
     memory = round(ipu_memory * 1e6) if ipu_memory else IPU_BYTES
+    planning = functools.partial(
+        ipu_optim.plan, loss_scale=loss_scale, micro_batches=micro_batches or 4, ipu_memory=memory
+    )
     with user_errors():
-        try:
-            with contextlib.redirect_stdout(sys.stderr):
-                made = ipu_optim.plan(
-                    program, loss_scale=loss_scale, micro_batches=micro_batches or 4, ipu_memory=memory
-                )
-        except (Exception, SystemExit) as error:
-            if error not in failures:
-                raise
-            if isinstance(error, Exception):
-                _script.show_failure(error, script, tf1=tf1, command="plan")
-            elif isinstance(error.code, str):
-                click.echo(error.code, err=True)
-            goal = "its pipeline had run" if loss_scale else "it reached a pipeline"
-            raise click.ClickException(f"{script} failed before {goal}, so there is no plan.") from None
+        goal = "its pipeline had run" if loss_scale else "it reached a pipeline"
+        made = _script.examined(script, args, planning, tf1=tf1, command="plan", goal=goal)
         if as_json:
             click.echo(json.dumps(made.to_dict(), indent=2))
         else:

@@ -5,9 +5,12 @@ Nothing outside `cpu/` imports one of its private modules, which `make lint` enf
 
 from __future__ import annotations
 
+import contextlib
+from typing import Any, Iterator
+
 import tensorflow as tf
 
-from ipu_optim.cpu import _alias
+from ipu_optim.cpu import _alias, _compat
 from ipu_optim.cpu._alias import served as api
 from ipu_optim.cpu._engine import arithmetic, markers, program, system, verdict, watching
 from ipu_optim.cpu._engine.accumulation import current as current_accumulation
@@ -26,7 +29,8 @@ from ipu_optim.cpu._engine.markers import PROCESS_SUM
 from ipu_optim.cpu._engine.sparse import dense as dense_gradient
 from ipu_optim.cpu._engine.stages import ALL_DEVICES, Stage, differentiated_by
 from ipu_optim.cpu._engine.tally import collecting as counting_lost_values
-from ipu_optim.cpu._engine.watching import Traced, watched_by
+from ipu_optim.cpu._engine.watching import KerasTraining, Traced, Watcher, watched_by
+from ipu_optim.cpu.optimizers import GradientAccumulationOptimizerV2
 from ipu_optim.device.memory import RemoteMemory
 
 __all__ = [  # noqa: RUF022
@@ -49,7 +53,13 @@ __all__ = [  # noqa: RUF022
     "PROCESS_SUM",
     # For looking at a traced pipeline.
     "watched_by",
+    "Watcher",
     "Traced",
+    "KerasTraining",
+    "keras_training",
+    "accumulation_of",
+    "highest_ipu",
+    "replicated",
     "Stage",
     "ALL_DEVICES",
     "refusals",
@@ -116,3 +126,36 @@ def is_checkpoint(op: tf.Operation) -> bool:
 def is_from_seed(op: tf.Operation) -> bool:
     """Whether an IPU makes this op's value again from a seed, and so need not stash it."""
     return markers.FROM_SEED in op.name
+
+
+def keras_training(model: Any) -> KerasTraining:
+    """Describe the `fit` of a model that was made outside an `IPUStrategy`, which no watcher is shown."""
+    from ipu_optim.cpu.keras._model import training
+
+    return training.described(model)
+
+
+def accumulation_of(optimizer: Any) -> tuple[int, str, Any]:
+    """Return the count, the method and the dtype of the accumulation wrapper among an optimizer's, if there is one."""
+    while optimizer is not None and not isinstance(optimizer, GradientAccumulationOptimizerV2):
+        optimizer = vars(optimizer).get("_opt")
+    return (1, "SUM", None) if optimizer is None else (optimizer._count, optimizer._method.name, optimizer._dtype)
+
+
+def highest_ipu() -> int:
+    """Return the highest IPU that the program which is being traced has used so far."""
+    nodes = [
+        op.node_def for graph in _compat.enclosing_graphs() if graph.building_function for op in graph.get_operations()
+    ]
+    return int(max(markers.facts_in(nodes).get("highest_ipu", [0])))
+
+
+@contextlib.contextmanager
+def replicated(replicas: int) -> Iterator[None]:
+    """Give the programs of one IPU that are built inside so many replicas, and leave all others as they are."""
+    before = system.state.configuration
+    system.state.configuration = system.Configuration((replicas,), io_tiles=False, overflow_is_visible=True)
+    try:
+        yield
+    finally:
+        system.state.configuration = before

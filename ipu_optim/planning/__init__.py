@@ -9,12 +9,12 @@ from typing import Any, Callable, Sequence
 import tensorflow as tf
 
 from ipu_optim import schema
-from ipu_optim.backend import choice, install
 from ipu_optim.cpu import hooks
 from ipu_optim.device.memory import IPU_BYTES
-from ipu_optim.errors import BackendError, ConfigError
+from ipu_optim.errors import ConfigError
 from ipu_optim.planning import estimate, inventory, scales
 from ipu_optim.planning.results import Plan
+from ipu_optim.stopping import Stop, run_until_stopped
 
 __all__ = ["Plan", "plan"]
 
@@ -33,26 +33,9 @@ def plan(
     for name, value in (("micro_batches", micro_batches), ("ipu_memory", ipu_memory)):
         if not value >= 1:
             schema.refuse(name, value, "give at least 1.")
-    if choice().is_sdk:
-        raise BackendError("A plan is made on the CPU fallback. Set IPU_OPTIM_BACKEND=cpu, or use ipu-optim plan.")
-    install()
     planner = _Planner(micro_batches if loss_scale else 0, ipu_memory)
-    try:
-        with hooks.watched_by(planner):
-            program()
-    except _Planned:
-        pass
-    except SystemExit as stop:
-        if stop.code and not planner.is_done:
-            raise
-    except Exception:
-        if not planner.is_done:  # Otherwise it is how the measuring ended the run, or what came of that.
-            raise
+    run_until_stopped(program, planner, lambda: planner.is_done, "plan")
     return planner.finished()
-
-
-class _Planned(BaseException):
-    """No `except Exception` in the program may hold it up."""
 
 
 class _Planner:
@@ -65,6 +48,9 @@ class _Planner:
 
     def see_layer(self, position: int, name: str, ops: Sequence[tf.Operation], adds_loss: bool) -> None:
         self._layers.append(inventory.Layer(position, name, ops, adds_loss))
+
+    def see_keras(self, training: hooks.KerasTraining) -> None:
+        """Its pipeline follows."""
 
     def see(self, traced: hooks.Traced) -> None:
         layers, self._layers = sorted(self._layers, key=lambda layer: layer.position), []
@@ -81,7 +67,7 @@ class _Planner:
             found = [f"An IPU {'would' if error else 'may'} refuse this. {message}" for error, message in problems]
             self._plan = dataclasses.replace(self._plan, problems=[*found, *self._plan.problems])
         if not self._micro_batches:
-            raise _Planned
+            raise Stop
 
     def run(self, micro_batch: Callable[[], Any]) -> tf.Operation:
         def step(done: tf.Tensor) -> list[tf.Tensor]:

@@ -150,3 +150,10 @@ def test_what_we_lack_can_be_replaced():
     rate = {"class_name": "Noam", "config": {"depth": 8}}
     config = {"class_name": "Adamax", "config": {**KERAS_ADAM["config"], "learning_rate": rate}}
     assert from_config(config, optimizer="adam", learning_rate=1) == ipu_optim.adam(1, beta1=0.8, clip_tensor_norm=2)
+
+
+def test_a_subclass_with_a_stock_name_is_refused():
+    """Keras gives a class of the main script no module."""
+    serialized = {"module": None, "class_name": "SGD", "registered_name": "SGD", "config": {"learning_rate": 0.1}}
+    with pytest.raises(ValueError, match="ipu-optim audit"):
+        from_config(serialized)

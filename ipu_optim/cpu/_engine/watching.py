@@ -23,7 +23,22 @@ class Traced(NamedTuple):
     update: tf.Graph | None = None
 
 
+class KerasTraining(NamedTuple):
+    """A model's `fit`, before anything of it is traced."""
+
+    model: Any
+    optimizer_for: Callable[[Sequence[Any]], tf.compat.v1.train.Optimizer]
+    """Returns what would take the gradients of these weights, if they were the model's."""
+    is_pipelined: bool = False
+    micro_batches: int = 1
+    method: str = "SUM"
+    accumulator_dtype: Any = None
+    replicas: int = 1
+
+
 class Watcher(Protocol):
+    def see_keras(self, training: KerasTraining) -> None: ...
+
     def see_layer(self, position: int, name: str, ops: Sequence[tf.Operation], adds_loss: bool) -> None:
         """Take the ops of one call in a Keras model. `position` is its place among the stage assignments."""
 

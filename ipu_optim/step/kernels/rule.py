@@ -23,7 +23,7 @@ from ipu_optim.targets import Target
 
 
 def stored_as_asked(formula: Formula, spec: Spec, *, warns: bool = False) -> Formula:
-    """Return the formula with the dtypes that `state_dtype` gives its slots. One that 16 bits would spoil is float32."""
+    """Return the formula with the dtypes that `state_dtype` gives its slots, unless 16 bits would spoil one."""
     slots, chosen = formula.slots, spec.options.state_dtype
     usual, named = (chosen, {}) if isinstance(chosen, str) else ("float32", chosen)
     for name in set(named) - set(slots):

@@ -24,6 +24,8 @@ def settings_of(serialized: Section) -> Section:
 
 def is_stock(serialized: Section) -> bool:
     """Whether the class is Keras's own. A user's may have the same name, and compute something else."""
+    if not serialized["module"] and serialized["registered_name"]:  # So Keras writes a class of the main script.
+        return False
     return serialized["module"].partition(".")[0] in ("", "keras", "tf_keras", "tensorflow")
 
 

@@ -93,7 +93,11 @@ def _kind(serialized: Section, settings: Section, request: Request) -> str | Non
         return kind
     if not request.optimizer:
         known = ", ".join(CLASSES)
-        serialized.refuse("class_name", f"only Keras's own {known} are read. Replace it with {argument('optimizer')}.")
+        serialized.refuse(
+            "class_name",
+            f"only Keras's own {known} are read. Replace it with {argument('optimizer')}, or let ipu-optim audit find "
+            "the factory for the program that has this class.",
+        )
     return None
 
 

@@ -9,7 +9,8 @@ import tensorflow as tf
 
 from ipu_optim.cpu import ipu_infeed_queue
 from ipu_optim.cpu._compat import keras_loops
-from ipu_optim.cpu.keras._model import assignments, building, checks, programs
+from ipu_optim.cpu._engine import watching
+from ipu_optim.cpu.keras._model import assignments, building, checks, programs, training
 from ipu_optim.cpu.keras._model.extension import extension_of
 from ipu_optim.cpu.keras._model.layout import Layout
 from ipu_optim.cpu.keras._model.programs import PREDICT, TRAIN
@@ -41,6 +42,9 @@ class Run:
         count = checks.count_for(model, per_execution, bool(layout)) if kind == TRAIN else 1
         if kind == TRAIN:
             checks.check_optimizer(model, count, bool(layout))
+        watcher = watching.current()
+        if watcher and kind == TRAIN:
+            watcher.see_keras(training.described(model, count, replicas, is_pipelined=bool(layout)))
         self._work = programs.Work(kind, spec, per_execution, count, replicas)
         if kind != PREDICT:
             keras_loops.build_compiled_parts(model, spec)

@@ -10,7 +10,7 @@ import tensorflow as tf
 from ipu_optim._compat.keras import IS_KERAS_3
 from ipu_optim.cpu import _compat
 from ipu_optim.cpu._compat import keras_loops
-from ipu_optim.cpu._engine import dataflow
+from ipu_optim.cpu._engine import dataflow, watching
 from ipu_optim.cpu.eager.backprop import GradientCaptureContext
 from ipu_optim.cpu.keras import optimizers
 from ipu_optim.cpu.keras._model.extension import extension_of
@@ -25,13 +25,14 @@ _OWN_GRADIENTS = ("get_gradients", "get_grads")
 class Shim(tf.compat.v1.train.Optimizer):
     """A model's optimizer as one of version 1, which pipelines and the accumulating wrapper take."""
 
-    def __init__(self, model: Any, wrapper: Any = None) -> None:
+    def __init__(self, model: Any, wrapper: Any = None, weights: Sequence[Any] | None = None) -> None:
         super().__init__(use_locking=False, name="keras")
         self._model, self._optimizer = model, wrapper or model.optimizer
+        self._other_weights = weights
         self.supports_captured_grads = _takes_captured_gradients(self._optimizer)
 
     def compute_gradients(self, loss: tf.Tensor, var_list: Any = None, **_: Any) -> list[tuple[Any, tf.Variable]]:
-        self._weights = list(self._model.trainable_weights)
+        self._weights = list(self._other_weights or self._model.trainable_weights)
         if loss is None:
             raise ValueError(NO_LOSS.format(self._model.name))
         gradients = _gradients(self._optimizer, loss, self._weights)
@@ -98,7 +99,22 @@ def train_step(model: Any, batch: Any, count: int) -> Any:
     return logs
 
 
-def _accumulating(model: Any, count: int) -> Any:
+def described(model: Any, count: int = 1, replicas: int = 1, *, is_pipelined: bool = False) -> watching.KerasTraining:
+    """Say how a model is about to be trained. One without Graphcore's extensions accumulates nothing."""
+
+    def optimizer_for(weights: Sequence[Any]) -> Any:
+        return Shim(model, None, weights) if is_pipelined or count == 1 else _accumulating(model, count, weights)
+
+    if not extension_of(model):
+        return watching.KerasTraining(model, optimizer_for)
+    settings = extension_of(model).settings
+    dtype = settings.gradient_accumulation_optimizer_kwargs.get("dtype")
+    dtype = settings.pipelining_kwargs.get("gradient_accumulation_dtype") if is_pipelined else dtype
+    method = settings.gradient_accumulation_reduction_method.name
+    return watching.KerasTraining(model, optimizer_for, is_pipelined, count, method, dtype, replicas)
+
+
+def _accumulating(model: Any, count: int, weights: Sequence[Any] | None = None) -> Any:
     extension = extension_of(model)
     settings = extension.settings
     keywords = known_keywords(
@@ -109,7 +125,7 @@ def _accumulating(model: Any, count: int) -> Any:
     keywords = {**keywords, "reduction_method": settings.gradient_accumulation_reduction_method}
     is_als = isinstance(model.optimizer, optimizers.ALSOptimizer)
     if not (is_als or settings.use_v2_gradient_accumulation_optimizer):
-        return GradientAccumulationOptimizerV2(Shim(model), count, **keywords)
+        return GradientAccumulationOptimizerV2(Shim(model, None, weights), count, **keywords)
     if hasattr(model.optimizer, "get_grads"):
         raise ValueError("use_v2_gradient_accumulation_optimizer needs a Keras optimizer. Turn it off.")
     wrapper = optimizers.ALSGradientAccumulationOptimizer if is_als else optimizers.GradientAccumulationOptimizer
@@ -117,4 +133,4 @@ def _accumulating(model: Any, count: int) -> Any:
     if extension.accumulator[0] != arguments:
         with tf.init_scope():
             extension.accumulator = arguments, wrapper(model.optimizer, count, **keywords)
-    return Shim(model, extension.accumulator[1])
+    return Shim(model, extension.accumulator[1], weights)
