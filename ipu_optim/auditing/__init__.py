@@ -19,6 +19,7 @@ from ipu_optim.auditing.probe import Probe, Trial
 from ipu_optim.auditing.proving import Proof
 from ipu_optim.auditing.recipe import Recipe
 from ipu_optim.auditing.results import Audit, Finding
+from ipu_optim.auditing.schedules import LAST_STEP
 from ipu_optim.cpu import hooks
 from ipu_optim.errors import ConfigError, ConfigWarning, IpuWarning
 from ipu_optim.factory import OptimizerFunction, spec_of
@@ -106,7 +107,7 @@ def _audited(recipe: Recipe, against: Spec | None) -> Audit:
             "weights": len(probe.names),
         },
         list(_instructions(recipe, experiments)),
-        [*recipe.unseen, *_unseen(probe, experiments)],
+        [*recipe.unseen, *_unseen(probe, experiments, seen)],
     )
 
 
@@ -230,7 +231,9 @@ def _instructions(recipe: Recipe, experiments: Experiments) -> Iterator[str]:
         yield "Use factory.optimizer() in place of the optimizer and all of its wrappers."
 
 
-def _unseen(probe: Probe, experiments: Experiments) -> Iterator[str]:
+def _unseen(probe: Probe, experiments: Experiments, seen: Candidate | None) -> Iterator[str]:
+    if seen and seen.last_step < LAST_STEP:
+        yield f"what happens after step {seen.last_step:,}, where its rate becomes negative or NaN. A factory's stays 0"
     if experiments.rate_input:
         yield f"the values of {experiments.rate_input}, which is the rate. The rates here are for a value of 1"
     for name in probe.idle_counters:

@@ -135,7 +135,7 @@ def best_size(error: Callable[[float], float], tolerance: float) -> float:
     best = min(SIZES, key=error)
     for width in 1.0, 0.1, 1e-2, 1e-3, 1e-4, 1e-5:
         best = min(best * 10 ** np.linspace(-width, width, 21), key=error)
-    allowed = 1.2 * error(best) + tolerance
+    allowed = 1.05 * error(best) + tolerance
     return next(
         (x for x in (rounded(best, within) for within in (0.3, 3e-2, 3e-3, 3e-4)) if error(x) <= allowed),
         rounded(best, 1e-5),

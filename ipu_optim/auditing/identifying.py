@@ -36,6 +36,8 @@ class Candidate:
     """Setting its counter then changes its bias correction, which a factory's does not."""
     long_trial: int = 0
     """How many updates it takes until all of its options are felt, if that is more than a few."""
+    last_step: int = schedules.LAST_STEP
+    """After this one, the rate was seen to be negative or NaN."""
 
 
 class Experiments:
@@ -48,7 +50,10 @@ class Experiments:
         steps = np.abs(probe.run(Trial(np.full((UPDATES, probe.size), self.usual)))).sum(0)
         if not np.isfinite(steps).all():
             name = probe.names[probe.weight_of[np.argmin(np.isfinite(steps))]]
-            raise ConfigError(f"The optimizer makes {name} NaN or infinite from a value of 0, so it cannot be audited.")
+            raise ConfigError(
+                f"In {UPDATES} updates from a value of 0, the optimizer makes {name} NaN or infinite, so it cannot be "
+                "audited. If its schedule ends that soon, audit a longer run."
+            )
         by_weight = np.bincount(probe.weight_of, steps) / np.bincount(probe.weight_of)
         moving = [rounded(step) for step in by_weight if step]
         self._reference = int(np.argmin(np.abs(by_weight - max(moving, key=moving.count)))) if moving else 0
@@ -59,7 +64,7 @@ class Experiments:
             for step in _LATE_STEPS
             if 0 in self.scales
         ]
-        moves = np.bincount(probe.weight_of, np.abs(later).sum(0)) if later else by_weight
+        moves = np.bincount(probe.weight_of, np.nansum(np.abs(later), 0)) if later else by_weight
         self.late = [name for name, scale, step in zip(probe.names, self.scales, moves) if step and not scale]
         """The weights that only begin to move after the first updates."""
         self.scale_inputs: list[str] = []
@@ -131,7 +136,7 @@ class Experiments:
                     nearest.append(candidate)
                     yield from [] if candidate.doubts else [candidate]
             if nearest:
-                yield min(nearest, key=lambda candidate: len(candidate.doubts))
+                yield min(nearest, key=lambda candidate: (not candidate.rates, len(candidate.doubts)))
                 return
         best = min(fits, key=lambda each: each.error * (1 + len(each.numbers)) ** 0.1)
         candidate = next(self._completed(best))
@@ -159,7 +164,9 @@ class Experiments:
     def _correction(self, found: Fit, correction: str | None, age: int) -> float:
         if not correction:
             return 1.0
-        return float(np.sqrt(1 - found.numbers["beta2"] ** age) / (1 - found.numbers["beta1"] ** age))
+        # In float32, whose rounding of 1 - beta2^t would otherwise pass for a wobble in the rate.
+        first, second = (float(np.float32(found.numbers[name]) ** np.float32(age)) for name in ("beta1", "beta2"))
+        return float(np.sqrt(1 - second) / (1 - first))
 
     def _predicted(
         self, found: Fit, correction: str | None, gradients: np.ndarray, rates: Iterable[float], start: int = 0
@@ -181,7 +188,10 @@ class Experiments:
             if step not in self._first_steps:
                 self._first_steps[step] = -probe.run(Trial(gradient, start=step))[0, element]
             unit = self._predicted(found, correction, clipped(gradient, found.numbers), [1.0], step)[0, element]
-            return rates.setdefault(step, self._first_steps[step] / unit)
+            value = self._first_steps[step] / unit
+            if step >= UPDATES and not value >= 0:  # No run goes so far past its schedule's end.
+                candidate.last_step, value = min(candidate.last_step, step - 1), 0.0
+            return rates.setdefault(step, value + 0.0)  # Without the sign of a zero.
 
         fed = self.varying_rate().get(self.rate_input or "", 1.0)
         natural = found.rates / fed / [self._correction(found, correction, age + 1) for age in range(UPDATES)]
@@ -255,6 +265,8 @@ class Experiments:
             for size in (1, 1e3 * self.usual, 10 * self.usual, 100)
             for _ in range(-(-24 // probe.size))
         ]
+        # Decay of a few units of a weight's last digit shows only without a gradient, and on many elements.
+        runs = [(0 * gradients, weights)] * -(-_ELEMENTS // probe.size) + runs
         runs = [(each, in_float32(w * self._random.uniform(1, 1.2, probe.size))) for each, w in runs]
         seen = [-probe.run(Trial(each, w, start)) for each, w in runs]
 
@@ -276,15 +288,13 @@ class Experiments:
             return steps * scales
 
         def error(kind: str, decay: float) -> float:
-            pairs = ((predicted(kind, decay, *run), steps, run[1]) for run, steps in zip(runs, seen))
-            return float(
-                np.mean([np.minimum(np.abs(ours - steps) / tolerance(steps, w), 1e4) for ours, steps, w in pairs])
-            )
+            misses = [(predicted(kind, decay, *run) - steps) / tolerance(steps, run[1]) for run, steps in zip(runs, seen)]
+            return float(np.sqrt(np.mean(np.minimum(np.square(misses), 1e8))))
 
         kinds = ["decoupled"] if is_adapted.any() else ["coupled", "decoupled", "without the rate"]
-        decays = {kind: best_size(lambda decay: error(kind, decay), 1e-3) for kind in kinds if is_decayed.any()}  # noqa: B023
+        decays = {kind: best_size(lambda decay: error(kind, decay), 1e-4) for kind in kinds if is_decayed.any()}  # noqa: B023
         errors = {kind: error(kind, decay) for kind, decay in decays.items()} or {"decoupled": error("decoupled", 0.0)}
-        kind = next((kind for kind in errors if errors[kind] < 0.5), None)
+        kind = next((kind for kind in errors if errors[kind] <= min(0.5, 1.1 * min(errors.values()) + 1e-3)), None)
         if kind is None:
             candidate.doubts.append("once the weights are not zero, its steps are not those of any decay, or of LAMB")
             return
@@ -334,7 +344,7 @@ def in_float32(values: np.ndarray) -> np.ndarray:
 
 def tolerance(steps: np.ndarray, weights: np.ndarray | float) -> np.ndarray:
     """Return how far two float32 computations of these steps may be apart. Each has its weight's precision."""
-    return 3 * CLOSE * np.abs(steps) + 4 * np.spacing(np.float32(np.abs(weights))) * (np.abs(weights) > 0) + 1e-33
+    return 3 * CLOSE * np.abs(steps) + 2 * np.spacing(np.float32(np.abs(weights) + np.abs(steps))) * (np.abs(weights) > 0) + 1e-33
 
 
 def _is_close(first: np.ndarray, second: np.ndarray) -> bool:

@@ -58,9 +58,9 @@ class Probe:
         self._graph = tf.Graph() if recipe.in_graph_mode else None
         with self._scope():
             self._build(Transplanter(recipe.graphs, self._feed, widens=widens))
-        self._increments = np.zeros(len(self._counters), np.int64)
-        before, after = (self._counted(steps) for steps in (1, 2))
-        self._increments = after - before
+        first, second = np.diff([self._counted(steps) for steps in (1, 2, 3)], axis=0)
+        # Some schedules count in a float of their own. Any other scalar does not advance by a steady whole number.
+        self._increments = np.where((first == second) & (first == np.round(first)) & (first > 0), first, 0).astype(np.int64)
 
     @property
     def size(self) -> int:
@@ -104,7 +104,7 @@ class Probe:
             zeros, ones = np.zeros(self.size, np.float32), np.ones(self.count * self.recipe.replicas, np.float32)
             self._prepare(zeros, zeros + 1e-3, ones, np.zeros(len(self._counters), np.int64), np.ones(len(self.fed)))
             self._update()
-        return np.array(self._read_counters(), np.int64)
+        return np.array(self._read_counters(), np.float64)
 
     # Building
 
@@ -131,7 +131,7 @@ class Probe:
         ours = [*plain, self._gradient, self._shares, self._multiplier, *self.fed.values()]
         state = [h for h in handles if all(h is not v.handle for v in ours) and _compat.variable_spec(h)]
         specs: list[Any] = [_compat.variable_spec(handle) for handle in state]
-        self._counters = [(h, s.dtype) for h, s in zip(state, specs) if s.dtype.is_integer and s.shape.rank == 0]
+        self._counters = [(h, s.dtype) for h, s in zip(state, specs) if s.shape.rank == 0 and (s.dtype.is_integer or s.dtype == tf.float32)]
         names = [("" if _compat.is_eager_tensor(handle) else handle.op.name) for handle, _ in self._counters]
         self._counter_names = [name * ("global_step" in name) for name in names]
 

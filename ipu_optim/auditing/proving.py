@@ -14,7 +14,8 @@ from ipu_optim.errors import ConfigError
 from ipu_optim.factory import OptimizerFunction
 from ipu_optim.spec.specification import Spec
 
-_FEW_MICRO_BATCHES = 4
+_FEW_MICRO_BATCHES, _ELEMENTS_FOR_DECAY = 4, 200
+_DECAY = "with no gradient"
 
 
 class Proof:
@@ -31,9 +32,11 @@ class Proof:
             ours = Probe(self._recipe_for(spec))
         except ConfigError as error:
             return f"it does not suit the program: {error}"
+        decayed = []
         for (title, trial), steps in zip(self._trials, self._steps):
             shares = np.resize(trial.shares, (ours.count, ours.recipe.replicas))
             found = ours.run(trial._replace(shares=shares, fed=self._fed_for(ours, trial.fed)))
+            decayed += [np.vstack([steps, found])] * (title == _DECAY)
             # A step that nearly cancels is as uncertain as the ones before it.
             allowed = tolerance(np.maximum.accumulate(np.abs(steps)), trial.weights)
             excess = np.nan_to_num(np.abs(found - steps) / allowed, nan=np.inf)
@@ -44,6 +47,10 @@ class Proof:
                     f"{title}, update {trial.start + update + 1} moves {name} by {steps[update, element]:.4g} in the "
                     f"program, and by {found[update, element]:.4g} with the factory"
                 )
+        # Rounding hides a small decay in each element, but not in their mean.
+        theirs, own = np.hstack(decayed)
+        if abs(np.mean(theirs - own)) > 3e-4 * np.abs(theirs).mean() + 4 * np.std(theirs - own) / np.sqrt(len(own)):
+            return f"{_DECAY}, weights move by {theirs.mean():.4g} on average, and by {own.mean():.4g} with the factory"
         return self._rates_differ(spec)
 
     def _rates_differ(self, spec: Spec) -> str | None:
@@ -100,7 +107,8 @@ def _trials(probe: Probe, experiments: Experiments, seen: Candidate | None) -> I
     steps, peak = sorted(rates), max(rates, key=rates.__getitem__, default=0)
     # Momentum shows where it has the rate only when that changes.
     changes = {step: abs(rates[after] - rates[step]) for step, after in zip(steps, steps[1:]) if after == step + 1}
-    corner = max(max(changes, key=changes.__getitem__, default=0) - 2, 0)
+    corner = max(changes, key=changes.__getitem__, default=0) - 2
+    corner = max(min(corner, seen.last_step - UPDATES) if seen else corner, 0)
 
     def gradients(smallest: float, largest: float) -> np.ndarray:
         return experiments.random_gradients(smallest, largest) * random.choice([1, 1, -1], (UPDATES, probe.size))
@@ -116,6 +124,8 @@ def _trials(probe: Probe, experiments: Experiments, seen: Candidate | None) -> I
     for start, size in (0, 1.0), (peak, 1e-3), (peak, 10.0), (corner, 0.0):
         trial = Trial(gradients(experiments.usual / 100, experiments.usual), weights(size), start, fed=fed)
         yield f"on weights of about {size:g}" if size else "where the rate changes", trial
+    for _ in range(-(-_ELEMENTS_FOR_DECAY // probe.size)):
+        yield _DECAY, Trial(np.zeros((1, probe.size)), in_float32(random.uniform(1, 2, probe.size)), peak)
     yield "on large gradients and weights", Trial(gradients(1, 1e3), weights(1.0), peak, fed=fed)
     if seen and seen.long_trial:
         yield "after many tiny gradients", Trial(np.full((seen.long_trial, probe.size), TINY))

@@ -43,7 +43,7 @@ def sgd(rate=0.1):
 
 def warm_then_linear(step):
     step = tf.cast(step, tf.float32)
-    return tf.where(step < 100, 0.01 * step / 100, tf.maximum(0.01 * (1100 - step) / 1000, 0.0))
+    return tf.where(step < 100, 0.01 * step / 100, 0.01 * (1100 - step) / 1000)
 
 
 def accumulated(optimizer, **options):
@@ -54,6 +54,14 @@ def wrapped_with_a_schedule(_, loss):
     step = train.get_or_create_global_step()
     rate = train.piecewise_constant(step, [10, 5000], [0.4, 0.04, 0.004])
     return accumulated(across(sgd(rate)), reduction_method="mean").minimize(loss, step)
+
+
+class CountingItsCalls(keras.optimizers.schedules.LearningRateSchedule):
+    def __init__(self):
+        self.calls = tf.Variable(0.0, trainable=False)
+
+    def __call__(self, _):
+        return tf.where(self.calls.assign_add(1) <= 50, 0.1, 0.01)
 
 
 RIGHT = {
@@ -95,6 +103,13 @@ RIGHT = {
             **{"optimizer": "adamw", "beta1": 0.8, "beta2": 0.98, "epsilon": 2.5e-7, "bias_correction": False},
             **{"weight_decay": 0.1, "exclude_from_weight_decay": ["bias$"], "warmup_steps": 100},
             "learning_rate": {"schedule": "polynomial", "initial": 0.01, "decay_steps": 1000},
+        },
+    ),
+    "a_decay_of_a_few_last_digits": (
+        by_hand(lambda: across(OwnAdam(1e-3, corrected=True, decay=1e-3)), reduction_method="mean"),
+        {
+            **{"optimizer": "adamw", "learning_rate": 1e-3, "beta1": 0.8, "beta2": 0.98, "epsilon": 1e-6},
+            **{"epsilon_after_correction": True, "weight_decay": 1e-3, "exclude_from_weight_decay": ["bias$"]},
         },
     ),
     "an_own_lamb": (
@@ -160,6 +175,10 @@ RIGHT = {
             **{"optimizer": "adam", "epsilon": 5e-8},
             "learning_rate": {"schedule": "exponential", "initial": 0.01, "decay_rate": 0.5, "decay_steps": 1000},
         },
+    ),
+    "keras_with_a_schedule_that_counts_for_itself": (
+        model(lambda: optimizers.SGD(CountingItsCalls()), replicas=1, method="mean"),
+        {"optimizer": "sgd", "learning_rate": {"schedule": "stepwise", "boundaries": [49], "values": [0.1, 0.01]}},
     ),
     "keras_that_clips_without_stages": (
         model(lambda: optimizers.SGD(0.1, global_clipnorm=2.0), pipelined=False, replicas=1),
@@ -249,6 +268,13 @@ def test_a_translation_that_constant_clipping_would_hide_is_told_apart():
     ]
     assert made.multiple == {"total": 64, "loss_scale": 16, "count": 4, "replicas": 1, "other": 1}
     assert made.stated == {"learning_rate": 1e-3, "epsilon": 1e-4}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrong", [{"weight_decay": 1.1e-3}, {"weight_decay": 0}, {"optimizer": "adam"}])
+def test_a_translation_with_another_tiny_decay_is_told_apart(wrong):
+    program, config = RIGHT["a_decay_of_a_few_last_digits"]
+    assert audit(program, ipu_optim.from_config({**config, **wrong})).equivalent is False
 
 
 @pytest.mark.slow
