@@ -288,7 +288,9 @@ class Experiments:
             return steps * scales
 
         def error(kind: str, decay: float) -> float:
-            misses = [(predicted(kind, decay, *run) - steps) / tolerance(steps, run[1]) for run, steps in zip(runs, seen)]
+            misses = [
+                (predicted(kind, decay, *run) - steps) / tolerance(steps, run[1]) for run, steps in zip(runs, seen)
+            ]
             return float(np.sqrt(np.mean(np.minimum(np.square(misses), 1e8))))
 
         kinds = ["decoupled"] if is_adapted.any() else ["coupled", "decoupled", "without the rate"]
@@ -344,7 +346,11 @@ def in_float32(values: np.ndarray) -> np.ndarray:
 
 def tolerance(steps: np.ndarray, weights: np.ndarray | float) -> np.ndarray:
     """Return how far two float32 computations of these steps may be apart. Each has its weight's precision."""
-    return 3 * CLOSE * np.abs(steps) + 2 * np.spacing(np.float32(np.abs(weights) + np.abs(steps))) * (np.abs(weights) > 0) + 1e-33
+    return (
+        3 * CLOSE * np.abs(steps)
+        + 2 * np.spacing(np.float32(np.abs(weights) + np.abs(steps))) * (np.abs(weights) > 0)
+        + 1e-33
+    )
 
 
 def _is_close(first: np.ndarray, second: np.ndarray) -> bool:

@@ -60,7 +60,9 @@ class Probe:
             self._build(Transplanter(recipe.graphs, self._feed, widens=widens))
         first, second = np.diff([self._counted(steps) for steps in (1, 2, 3)], axis=0)
         # Some schedules count in a float of their own. Any other scalar does not advance by a steady whole number.
-        self._increments = np.where((first == second) & (first == np.round(first)) & (first > 0), first, 0).astype(np.int64)
+        self._increments = np.where((first == second) & (first == np.round(first)) & (first > 0), first, 0).astype(
+            np.int64
+        )
 
     @property
     def size(self) -> int:
@@ -131,7 +133,11 @@ class Probe:
         ours = [*plain, self._gradient, self._shares, self._multiplier, *self.fed.values()]
         state = [h for h in handles if all(h is not v.handle for v in ours) and _compat.variable_spec(h)]
         specs: list[Any] = [_compat.variable_spec(handle) for handle in state]
-        self._counters = [(h, s.dtype) for h, s in zip(state, specs) if s.shape.rank == 0 and (s.dtype.is_integer or s.dtype == tf.float32)]
+        self._counters = [
+            (h, s.dtype)
+            for h, s in zip(state, specs)
+            if s.shape.rank == 0 and (s.dtype.is_integer or s.dtype == tf.float32)
+        ]
         names = [("" if _compat.is_eager_tensor(handle) else handle.op.name) for handle, _ in self._counters]
         self._counter_names = [name * ("global_step" in name) for name in names]
 

@@ -8,7 +8,7 @@ scalars of each cohort, not of each weight.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Hashable, Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
@@ -41,6 +41,9 @@ class Cohorts:
     def of(self, weight: tf.Variable) -> Cohort | None:
         return self._of.get(id(weight))
 
+    def placed(self, weight: tf.Variable) -> Cohort:
+        return self._of[id(weight)]
+
     def form(
         self, weights: Sequence[tf.Variable], *, in_group: bool, apart: Iterable[tf.Variable] = ()
     ) -> list[Cohort]:
@@ -65,26 +68,9 @@ class Cohorts:
             absent += [weight for key, weight in cohort.members.items() if cohort.is_tentative and key not in keys]
         return absent
 
-    def note_update(self, weights: Sequence[tf.Variable], traced: Sequence[tf.Variable]) -> None:
-        """Take note that an update of these weights is made, and that a graph will hold those that are `traced`."""
-        for weight in weights:
-            self._of[id(weight)].is_tentative = False
-        for weight in traced:
-            self._of[id(weight)].is_traced = True
-
     def remove(self, weight: tf.Variable) -> Cohort | None:
         """Take a weight out of its cohort, and return that."""
         cohort = self._of.pop(id(weight), None)
         if cohort:
             del cohort.members[id(weight)]
         return cohort
-
-    def describe(self, weights: Sequence[tf.Variable]) -> list[int]:
-        """Return numbers from which another worker's `imitate` forms the cohorts that a restore will form here."""
-        numbers: dict[Hashable, int] = {None: 0, FIRST_COHORT: 1}
-        return [self.first_is_taken, *(numbers.setdefault(self.tags.get(id(w)), len(numbers)) for w in weights)]
-
-    def imitate(self, weights: Sequence[tf.Variable], description: Sequence[int]) -> None:
-        special: Mapping[int, Hashable] = {0: None, 1: FIRST_COHORT}
-        self.first_is_taken = bool(description[0])
-        self.tags = {id(weight): special.get(n, (n,)) for weight, n in zip(weights, description[1:])}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterable, Mapping, Optional, Sequence, Tuple
+from typing import Any, Callable, Hashable, Iterable, Mapping, Optional, Sequence, Tuple
 
 import tensorflow as tf
 
@@ -11,7 +11,8 @@ from ipu_optim.errors import RestoreError, does_not_fit
 from ipu_optim.state import names, variables
 from ipu_optim.state.cohorts import Cohort, Cohorts
 from ipu_optim.state.formats.saver import SaverEntries
-from ipu_optim.state.plan import Plan
+from ipu_optim.state.layout import CohortLayout
+from ipu_optim.state.plan import FIRST_COHORT, Plan
 from ipu_optim.state.snapshot import Key, Value
 from ipu_optim.state.variables import Writer
 
@@ -126,7 +127,22 @@ class Store:
         for absent in self.cohorts.absent_beside(weights):
             self.leave_cohort(absent)
 
+    def note_update(self, weights: Sequence[tf.Variable], traced: Sequence[tf.Variable]) -> None:
+        """Take note that an update of these weights is made, and that a graph will hold those that are `traced`."""
+        for weight in weights:
+            self.cohorts.placed(weight).is_tentative = False
+        for weight in traced:
+            self.cohorts.placed(weight).is_traced = True
+
     # Reading
+
+    def has_scalars_for(self, weight: tf.Variable) -> bool:
+        """Whether it is settled which of the algorithm's scalars this weight takes."""
+        return self.cohorts.of(weight) is not None
+
+    def has_state_for(self, weight: tf.Variable) -> bool:
+        """Whether it has slots, or has trained in a run that was restored."""
+        return bool(self.slots_of(weight)) or self.cohorts.tags.get(id(weight)) is not None
 
     def slots_of(self, weight: tf.Variable) -> dict[str, tf.Variable]:
         return self._slots.get(id(weight), {})
@@ -186,6 +202,32 @@ class Store:
                 self._weights.update({} if key is None else {id(weights[key]): weights[key]})
         self._last_writer = writer
         writer.write(list(values.values()))
+
+    def sharing(self, restored: Mapping[Key, tf.Variable]) -> tuple[dict[Key, tf.Variable], list[CohortLayout]]:
+        """Return these weights with all others that share scalars with them, and who shares with whom."""
+        keys = {id(weight): key for key, weight in restored.items()}
+        cohorts = [cohort for cohort in self.cohorts if cohort.is_first or not keys.keys().isdisjoint(cohort.members)]
+        others: dict[Key, tf.Variable] = {
+            ("not in the file", n): w for cohort in cohorts for n, w in cohort.members.items() if n not in keys
+        }
+        keys.update({id(weight): key for key, weight in others.items()})
+
+        def described(cohort: Cohort) -> CohortLayout:
+            values = {name: each.numpy() for name, each in cohort.scalars.items()} if tf.executing_eagerly() else None
+            return CohortLayout([keys[number] for number in cohort.members], cohort.is_first, cohort.is_traced, values)
+
+        return {**restored, **others}, list(map(described, cohorts))
+
+    def describe_restore(self, weights: Sequence[tf.Variable]) -> list[int]:
+        """Return numbers from which another worker's `imitate_restore` makes the same variables, without the file."""
+        numbers: dict[Hashable, int] = {None: 0, FIRST_COHORT: 1}
+        tags = (self.cohorts.tags.get(id(weight)) for weight in weights)
+        return [self.cohorts.first_is_taken, *(numbers.setdefault(tag, len(numbers)) for tag in tags)]
+
+    def imitate_restore(self, weights: Sequence[tf.Variable], description: Sequence[int]) -> None:
+        special: Mapping[int, Hashable] = {0: None, 1: FIRST_COHORT}
+        self.cohorts.first_is_taken = bool(description[0])
+        self.cohorts.tags = {id(weight): special.get(n, (n,)) for weight, n in zip(weights, description[1:])}
 
     def _to_reset(self, plan: Plan, weights: Iterable[tf.Variable]) -> list[tf.Variable]:
         """Return what goes back to its first value, unless the plan has a value for it."""

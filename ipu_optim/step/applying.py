@@ -46,7 +46,7 @@ def apply_gradients(
         ours = given._replace(values=values, token_count=token_count[0] if token_count else None)
         step.parts_for(weights, context.target, outside, waiting)
         step.grouping.check_sharding(outside.sharded_from if outside else None)
-        state.store().cohorts.note_update(given.weights, weights if is_traced else ())
+        state.store().note_update(given.weights, weights if is_traced else ())
         if call:
             ours = ours._replace(examples=outputs.pop("examples", None))
             return step.windows.add(call, ours, context, lambda sums: step.apply(sums, outputs, place))

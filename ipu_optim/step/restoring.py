@@ -13,8 +13,7 @@ from ipu_optim.errors import ConfigError
 from ipu_optim.spec.groups import Group
 from ipu_optim.spec.specification import Spec
 from ipu_optim.state import names, variables
-from ipu_optim.state.cohorts import Cohort
-from ipu_optim.state.layout import CohortLayout, Layout, SlotLayout, WeightLayout, WindowRole
+from ipu_optim.state.layout import Layout, SlotLayout, WeightLayout, WindowRole
 from ipu_optim.state.snapshot import Key, Values
 from ipu_optim.state.store import Store
 from ipu_optim.step import building, moving_average
@@ -29,10 +28,7 @@ def layout_of(
     spec: Spec, store: Store, restored: Mapping[Key, tf.Variable], role_of: Callable[[tf.Variable], WindowRole | None]
 ) -> Layout:
     options, declared = spec.options, functools.lru_cache(maxsize=None)(functools.partial(_declared, spec))
-    keys = {id(weight): key for key, weight in restored.items()}
-    cohorts = [cohort for cohort in store.cohorts if cohort.is_first or not keys.keys().isdisjoint(cohort.members)]
-    others = {key: weight for cohort in cohorts for key, weight in cohort.members.items() if key not in keys}
-    keys.update({key: ("not in the file", key) for key in others})
+    weights, sharing = store.sharing(restored)
 
     def of_weight(weight: tf.Variable) -> WeightLayout:
         group = group_of(weight, options.groups)
@@ -40,15 +36,11 @@ def layout_of(
         name, algorithm = variables.name_of(weight), spec.of(group).algorithm.name
         return WeightLayout(name, tuple(weight.shape), algorithm, slots(weight), scalars, bool(group), role_of(weight))
 
-    def of_cohort(cohort: Cohort) -> CohortLayout:
-        values = {name: scalar.numpy() for name, scalar in cohort.scalars.items()} if tf.executing_eagerly() else None
-        return CohortLayout([keys[key] for key in cohort.members], cohort.is_first, cohort.is_traced, values)
-
     return Layout(
         spec.algorithm.name,
-        {keys[id(weight)]: of_weight(weight) for weight in (*restored.values(), *others.values())},
+        {key: of_weight(weight) for key, weight in weights.items()},
         list(restored),
-        [of_cohort(cohort) for cohort in cohorts],
+        sharing,
         has_slots=bool(declared(None)[0](tf.TensorSpec([1, 1]))),
         accumulation_count=options.gradient_accumulation_count,
         gradient_dtype=options.gradient_dtype,

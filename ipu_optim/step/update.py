@@ -14,7 +14,7 @@ from ipu_optim.state.cohorts import Cohort
 from ipu_optim.state.store import Store
 from ipu_optim.step import building, clipping, master_weights, moving_average
 from ipu_optim.step.decay import Decay
-from ipu_optim.step.kernels.base import Item, Kernel
+from ipu_optim.step.kernels.base import Batch, Item, Kernel
 from ipu_optim.step.kernels.rule import RuleKernel
 from ipu_optim.step.kernels.stock import StockKernel
 from ipu_optim.targets import Target
@@ -85,7 +85,11 @@ class Update:
         for weight, copy, gradient, cohort in zip(weights, copies, gradients, cohorts):
             true_gradient = decay.added_to(clipping.scale_and_clip(gradient, factor, self._options), copy)
             items.setdefault(cohort, []).append(Item(weight, copy, true_gradient))
-        kernel.trace(lambda: built.pop() if built else build(), items, decay, target)
+        in_order = sorted(
+            items, key=lambda cohort: not cohort.is_first
+        )  # A Saver's entries for the others refer to it.
+        batches = [Batch(items[cohort], functools.partial(self._store.cohort_scalar, cohort)) for cohort in in_order]
+        kernel.trace(lambda: built.pop() if built else build(), batches, decay, target)
         self._check_slot_names(kernel, has_copies=any(copy is not weight for weight, copy in zip(weights, copies)))
         for weight, copy, constraint in zip(weights, copies, _compat.keras_constraints(weights)):
             if copy is not weight or not kernel.applies_constraints:

@@ -126,10 +126,10 @@ class _Run:
             self._guard = Guard(parts, workers, self._step)
             fresh = self._load(saved)
         # Only the chief has read the state, but all must make the same variables for it.
-        cohorts, weights = state_of(parts.function).store().cohorts, list(parts.model.variables.values())
-        description = gathered(workers, cohorts.describe(weights))[0]
+        store, weights = state_of(parts.function).store(), list(parts.model.variables.values())
+        description = gathered(workers, store.describe_restore(weights))[0]
         if not workers.is_chief:
-            cohorts.imitate(weights, [int(number) for number in description])
+            store.imitate_restore(weights, [int(number) for number in description])
         with together(workers):
             parts.trace()
             stack.callback(parts.close)

@@ -57,8 +57,7 @@ class SavedState:
 
     def after_update(self) -> None:
         """Weights that have had no gradient so far will start late. Their own scalars must be saved as well."""
-        cohorts = self._state.store().cohorts
-        idle = [weight for weight in self._chosen(self.trainable) if not cohorts.of(weight)]
+        idle = [weight for weight in self._chosen(self.trainable) if not self._state.store().has_scalars_for(weight)]
         self._state.create(idle, accumulators=False, idle=True)
         self._initialize()
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Callable, Mapping, NamedTuple, Protocol, Sequence
+from typing import Any, Callable, NamedTuple, Protocol, Sequence
 
 import tensorflow as tf
 
-from ipu_optim.state.cohorts import Cohort
 from ipu_optim.step.decay import Decay
 from ipu_optim.targets import Target
 
@@ -21,6 +20,14 @@ class Item(NamedTuple):
     """The true one, in float32."""
 
 
+class Batch(NamedTuple):
+    """Weights that take one set of the algorithm's scalars."""
+
+    items: Sequence[Item]
+    scalar: Callable[[str, Any, tf.DType], tf.Variable]
+    """Returns that set's variable of a name, which is created with a value and a dtype if need be."""
+
+
 class Kernel(Protocol):
     needs_float32_weights: bool
     applies_constraints: bool
@@ -28,7 +35,7 @@ class Kernel(Protocol):
     def trace(
         self,
         build: Callable[[], tf.compat.v1.train.Optimizer],
-        items: Mapping[Cohort, Sequence[Item]],
+        batches: Sequence[Batch],
         decay: Decay,
         target: Target,
     ) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 
@@ -13,11 +13,10 @@ from ipu_optim.device.numbers import FLOAT_TYPES
 from ipu_optim.errors import ConfigError, ConfigWarning, suggest
 from ipu_optim.spec.specification import Spec
 from ipu_optim.state import names
-from ipu_optim.state.cohorts import Cohort
 from ipu_optim.state.store import Store
 from ipu_optim.step import narrowing
 from ipu_optim.step.decay import Decay
-from ipu_optim.step.kernels.base import Item
+from ipu_optim.step.kernels.base import Batch, Item
 from ipu_optim.step.rule import Formula, formula_of
 from ipu_optim.targets import Target
 
@@ -47,9 +46,7 @@ class RuleKernel:
         self._unshardable: set[tuple[int, str]] = set()
         """The bytes of each such slot, and the reason."""
 
-    def trace(
-        self, build: Callable[[], Any], items: Mapping[Cohort, Sequence[Item]], decay: Decay, target: Target
-    ) -> None:
+    def trace(self, build: Callable[[], Any], batches: Sequence[Batch], decay: Decay, target: Target) -> None:
         formula = decay.within(stored_as_asked(formula_of(build()), self._spec, warns=True))
         dtypes = {dtype.name for dtype in formula.dtypes.values()}
         for dtype in dtypes - set(FLOAT_TYPES) if target.is_ipu else ():
@@ -58,13 +55,13 @@ class RuleKernel:
         dither = (
             narrowing.dither_at(self._store.scalars["applied_steps"].read_value()) if dtypes - {"float32"} else None
         )
-        for cohort in sorted(items, key=lambda cohort: not cohort.is_first):
+        for batch in batches:
             variables = {
-                name: self._store.cohort_scalar(cohort, name, initial, tf.as_dtype(dtype))
+                name: batch.scalar(name, initial, tf.as_dtype(dtype))
                 for name, (initial, dtype) in formula.initial_scalars().items()
             }
             scalars = {name: variable.read_value() for name, variable in variables.items()}
-            for item in items[cohort]:
+            for item in batch.items:
                 slots = self._slots(formula, item)
                 with _compat.colocated(item.updated):
                     formula.apply(item.updated, item.gradient, slots, scalars, dither, outline)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 
@@ -15,7 +14,7 @@ from ipu_optim.state.cohorts import Cohort
 from ipu_optim.state.store import Store
 from ipu_optim.step.building import Optimizer, updates_each_weight_alone
 from ipu_optim.step.decay import Decay
-from ipu_optim.step.kernels.base import Item
+from ipu_optim.step.kernels.base import Batch, Item
 from ipu_optim.targets import Target
 
 
@@ -30,18 +29,17 @@ class StockKernel:
         self._cohorts: set[Cohort] = set()
         self._other_state: list[tf.Variable] = []
 
-    def trace(
-        self, build: Callable[[], Optimizer], items: Mapping[Cohort, Sequence[Item]], decay: Decay, target: Target
-    ) -> None:
-        every = [item for some in items.values() for item in some]
-        self._cohorts.update(items)
+    def trace(self, build: Callable[[], Optimizer], batches: Sequence[Batch], decay: Decay, target: Target) -> None:
+        every = [item for batch in batches for item in batch.items]
+        cohorts = [self._store.cohorts.placed(batch.items[0].weight) for batch in batches]
+        self._cohorts.update(cohorts)
         with variables.creating_state() as created, tf.variable_creator_scope(self._reusing_state()):
             optimizer = self._prepared(build(), target)
             if updates_each_weight_alone(optimizer):
-                for cohort in sorted(items, key=lambda cohort: not cohort.is_first):
-                    each = optimizer if cohort.is_first else self._for(cohort, self._prepared(build(), target))
-                    self._apply(each, items[cohort], decay)
-                    self._adopt(optimizer, items[cohort], created)
+                for batch, cohort in zip(batches, cohorts):
+                    each = optimizer if cohort.is_first else _with_scalars_of(batch, self._prepared(build(), target))
+                    self._apply(each, batch.items, decay)
+                    self._adopt(optimizer, batch.items, created)
             else:
                 self._apply(optimizer, every, decay)
                 self._adopt(optimizer, every, created)
@@ -73,14 +71,6 @@ class StockKernel:
         self._first_optimizer = self._first_optimizer or optimizer
         _compat.share_state(self._first_optimizer, optimizer)
         return optimizer
-
-    def _for(self, cohort: Cohort, optimizer: Optimizer) -> Optimizer:
-        _compat.replace_scalars(optimizer, functools.partial(self._cohort_scalar, cohort))
-        return optimizer
-
-    def _cohort_scalar(self, cohort: Cohort, name: str, initial: Any) -> tf.Variable:
-        value = tf.convert_to_tensor(initial() if callable(initial) else initial)
-        return self._store.cohort_scalar(cohort, name, tf.get_static_value(value), value.dtype)
 
     def _reusing_state(self) -> Callable[..., tf.Variable]:
         """Return a creator that gives a later trace the variables that an optimizer made without `Optimizer`'s help."""
@@ -127,6 +117,15 @@ class StockKernel:
 
     def check_sharding(self, sharded_from: int | None) -> None:
         """It declares no limits."""
+
+
+def _with_scalars_of(batch: Batch, optimizer: Optimizer) -> Optimizer:
+    def scalar(name: str, initial: Any) -> tf.Variable:
+        value = tf.convert_to_tensor(initial() if callable(initial) else initial)
+        return batch.scalar(name, tf.get_static_value(value), value.dtype)
+
+    _compat.replace_scalars(optimizer, scalar)
+    return optimizer
 
 
 def _is_scalar(variable: tf.Variable) -> bool:

@@ -75,7 +75,7 @@ class Windows:
         if tf.inside_function() and tf.compat.v1.executing_eagerly_outside_functions():
             # This trace may close a window to which a later one has added, so it must know those weights already.
             unused = [weight for weight in gradients.idle if not self._has_accumulator(weight) and weight.trainable]
-            store.reserve(w for w in unused if not store.slots_of(w) and store.cohorts.tags.get(id(w)) is None)
+            store.reserve(w for w in unused if not store.has_state_for(w))
             new += unused
         for window in (FIRST, *windows):
             self._window(window)
