@@ -86,7 +86,7 @@ ESTIMATORS = {
 }
 OWNERS = {
     "_get_function _names_in_use _variable_creator_stack _distribution_strategy_stack": tf.Graph,
-    "_attr_scope _attr_scope_map": tf.Graph,
+    "_attr_scope _attr_scope_map _create_op_internal": tf.Graph,
     "_watched_variables": lambda: tf.function(lambda: None).get_concrete_function().graph,
     "_set_attr _set_device _update_input": lambda: in_graph(tf.no_op),
     "_autograph": lambda: tf.function(lambda: None),
@@ -106,7 +106,7 @@ OWNERS = {
     "_replicas_to_aggregate": lambda: v1.train.SyncReplicasOptimizer(v1.train.AdamOptimizer(), 1),
     "_track_trackable _checkpoint_dependencies _lookup_dependency _deferred_dependencies "
     "_handle_deferred_dependencies _maybe_initialize_trackable _update_uid": tracked,
-    **({"_trackable_children": tracked} if tf.__version__ != "2.6.3" else {}),
+    **({"_trackable_children": tracked, "_add_function_recursive": tf.Graph} if tf.__version__ != "2.6.3" else {}),
     "_UnreadVariable": lambda: importlib.import_module("tensorflow.python.ops.resource_variable_ops"),
     "_VARSTORE_KEY": lambda: importlib.import_module("tensorflow.python.ops.variable_scope"),
     "_summary_state": lambda: importlib.import_module("tensorflow.python.ops.summary_ops_v2"),
@@ -148,7 +148,9 @@ def test_a_private_name_is_still_there(names):
 
 def test_every_private_name_is_listed_above():
     listed = {
-        name for names in (*OWNERS, *KERAS_2, *LATER_KERAS_2, *KERAS_3, "_trackable_children") for name in names.split()
+        name
+        for names in (*OWNERS, *KERAS_2, *LATER_KERAS_2, *KERAS_3, "_trackable_children _add_function_recursive")
+        for name in names.split()
     }
     assert len(foreign_names(INSIDE)) > 10
     assert foreign_names(INSIDE) - listed == set()

@@ -20,7 +20,7 @@ def test_frames_are_read_in_one_file():
 
 
 def test_every_patch_is_listed():
-    assigns = r"^ +(tf|keras|gen_\w+|cls)(\.\w+)*\.(__\w+__|ipu|[a-z]\w*_\w+) = |sys\.meta_path\."
+    assigns = r"^ +(tf|keras|gen_\w+|cls)(\.\w+)*\.(__\w+__|ipu|cast|[a-z]\w*_\w+) = |sys\.meta_path\."
     mechanisms = {"_compat/intercepting.py", "_compat/keras.py"}
     assert files_with(rf"\bintercept(_models)?\(|{assigns}") - mechanisms == set(PATCHES)
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
-import functools
 from typing import Any, Callable, Collection, Iterator
 
 import tensorflow as tf
@@ -13,9 +11,6 @@ from tensorflow.python.ops import gen_math_ops
 
 from ipu_optim._compat.functions import captured, placeholders
 from ipu_optim._compat.graphs import is_eager_tensor
-from ipu_optim._compat.intercepting import intercept
-
-_current: contextvars.ContextVar[Transplanter | None] = contextvars.ContextVar("transplanter", default=None)
 
 
 class Transplanter:
@@ -26,7 +21,7 @@ class Transplanter:
     """
 
     def __init__(self, old: Collection[tf.Graph], feed: Callable[[tf.Tensor], tf.Variable], *, widens: bool) -> None:
-        self._old, self._feed, self.widens = old, feed, widens
+        self._old, self._feed, self._widens = old, feed, widens
         self._copies: dict[tuple[tf.Graph, tf.Operation], tf.Operation] = {}
         self._variables: dict[tf.Operation, tf.Variable] = {}
         keys = tf.compat.v1.GraphKeys.GLOBAL_VARIABLES, tf.compat.v1.GraphKeys.LOCAL_VARIABLES
@@ -35,12 +30,21 @@ class Transplanter:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        _install()
-        token = _current.set(self)
+        capture, cast = func_graph.FuncGraph.capture, gen_math_ops.cast
+
+        def capture_a_copy(graph: tf.Graph, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+            return capture(graph, self._copy(tensor, graph), *args, **kwargs)
+
+        def cast_widely(x: Any, DstT: Any, *args: Any, **kwargs: Any) -> Any:
+            return cast(x, tf.float32 if DstT == tf.float16 else DstT, *args, **kwargs)
+
+        # These are undone again, since a frame of ours would hide who has asked for an op from the compile check.
+        func_graph.FuncGraph.capture = capture_a_copy
+        gen_math_ops.cast = cast_widely if self._widens else cast
         try:
             yield
         finally:
-            _current.reset(token)
+            func_graph.FuncGraph.capture, gen_math_ops.cast = capture, cast
 
     def variable(self, op: tf.Operation) -> tf.Variable:
         """Return what stands for an old graph's variable or placeholder."""
@@ -88,19 +92,3 @@ def _add_function(graph: Any, function: Any) -> None:
         function.add_to_graph(graph)
     else:
         graph._add_function_recursive(function)
-
-
-@functools.lru_cache(maxsize=None)
-def _install() -> None:
-    def capture(proceed: Callable[..., Any], graph: tf.Graph, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        transplanter = _current.get()
-        return proceed(graph, transplanter._copy(tensor, graph) if transplanter else tensor, *args, **kwargs)
-
-    def cast(proceed: Callable[..., Any], x: Any, DstT: Any, *args: Any, **kwargs: Any) -> Any:
-        transplanter = _current.get()
-        return proceed(
-            x, tf.float32 if transplanter and transplanter.widens and DstT == tf.float16 else DstT, *args, **kwargs
-        )
-
-    intercept(func_graph.FuncGraph, "capture", capture)
-    intercept(gen_math_ops, "cast", cast)

@@ -1,7 +1,7 @@
 """Every change that this package makes to a class or a module that it does not own.
 
-Importing the package makes none, and neither does making a factory in eager mode on stock TensorFlow. None is ever
-undone, and each leaves alone the calls that are not its business. A test holds this list against the source.
+Importing the package makes none, and neither does making a factory in eager mode on stock TensorFlow. Each leaves
+alone the calls that are not its business. A test holds this list against the source.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ PATCHES = {
     "_compat/closures.py": Patch(
         what="FuncGraph.capture, and the builder of Cast",
         why="An audit runs an optimizer again in float32, though its closures hold tensors of the program's graph.",
-        when="by the first audit",
+        when="only while an audit traces its probe",
     ),
     "cpu/keras/_model/hooks.py": Patch(
         what="the constructors of Keras's layers, nodes and models, and the methods that build, run and save a model",

@@ -101,7 +101,6 @@ class IPUInfeedQueue:
         return sum(map(len, arguments.spread(self._dataset.element_spec)))
 
     def _restart(self, dataset: tf.data.Dataset) -> Any:
-        system.state.infeed_replicas.pop(self._name, None)
         return _compat.restart_iterator(self._iterator, dataset)
 
     def _stopped_in_graph(self) -> tf.Tensor:

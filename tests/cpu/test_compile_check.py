@@ -325,7 +325,7 @@ def test_an_infeed_serves_one_number_of_replicas():
         on_one_ipu = runner.compile(lambda: ipu.loops.repeat(1, tf.add, [0.0], infeed), 2)
         on_two = tf.function(lambda: pipelining.pipeline([abs, lambda _: None], 2, infeed_queue=infeed) and None)
         assert on_one_ipu() == 1
-        with pytest.raises(PRECONDITION, match="has served 2 replicas, and this program has 1"):
+        with pytest.raises(PRECONDITION, match="another number of replicas"):
             runner.strategy.run(on_two)
         infeed.initializer  # noqa: B018
         runner.strategy.run(on_two)

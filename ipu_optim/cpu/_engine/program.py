@@ -98,7 +98,6 @@ def move_to_cpu(graph: tf.Graph) -> None:
 def configure(configuration: system.Configuration | None, behaviour: Behaviour) -> None:
     """Change the system. Graph-mode programs are usually built first, so they are bound again."""
     system.state.configuration, system.state.behaviour, system.state.has_run = configuration, behaviour, False
-    system.state.infeed_replicas.clear()
     for graph in {*_graphs, tf.compat.v1.get_default_graph()}:
         if not graph.finalized:
             with graph.as_default():
@@ -118,8 +117,7 @@ class _Program:
         refusal = self._terms.verdict
         if refusal.error and eager:  # A tf.function is traced as it first runs.
             raise getattr(tf.errors, refusal.error)(None, None, refusal.message)
-        if eager:
-            self._note_run()
+        system.state.has_run |= eager
         entry = binding.bind(self._source, self._terms)
         self.outputs, self._call = functions.call(entry, _compat.captured(traced), traced.outputs)
         if not graph.building_function:
@@ -133,15 +131,6 @@ class _Program:
         source.facts = source.facts._replace(declared=declared)
         for problem in () if declared["uncompilable"] else problems:  # As an error, a warning would hide the refusal.
             warnings.warn(f"An IPU may not compile this. {problem.message}", IpuWarning, stacklevel=2)
-
-    def _note_run(self) -> None:
-        """An infeed keeps the replicas of the first program that reads it (`poplar_executor.cc`)."""
-        replicas, system.state.has_run = self._terms.verdict.replicas, True
-        for name in self._source.facts.declared.get("infeed", ()) if compiling.is_on() else ():
-            earlier = system.state.infeed_replicas.setdefault(name, replicas)
-            if earlier != replicas:
-                message = f"The infeed has served {earlier} replicas, and this program has {replicas}. Use a new queue."
-                raise tf.errors.FailedPreconditionError(None, None, message)
 
     def rebind(self) -> None:
         if system.state.configuration and self._source.facts.terms() != self._terms:

@@ -30,8 +30,6 @@ class _System:
     generators: dict[int, Any] = field(default_factory=dict)
     """For each device that `reset_ipu_seed` has seeded, the generator of its keys."""
     identical_replicas: bool = False
-    infeed_replicas: dict[str, int] = field(default_factory=dict)
-    """For each infeed that was read eagerly since it was started, by how many replicas."""
     has_run: bool = False
     """Whether a program has run eagerly since the system was configured."""
     names: Iterator[int] = field(default_factory=itertools.count)
