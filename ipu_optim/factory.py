@@ -140,8 +140,18 @@ class OptimizerFunction(StateOwner):
         return self._state.slot_names()
 
     def get_slot(self, var: Any, name: str) -> tf.Variable | None:
-        """Return one piece of a weight's state, or None if there is none."""
-        return self._state.slot(var, name)
+        """Return one piece of a weight's state, or None if it has none. A name that no weight can have raises."""
+        slot = self._state.slot(var, name)
+        if slot is None and name not in self.get_slot_names():
+            self._state.check_slot_name(name)
+        return slot
+
+    def slots(self) -> dict[str, dict[str, tf.Variable]]:
+        """Return the state of each weight that has some so far, as in `slots()["dense/kernel"]["m"]`.
+
+        Weights that share a name are numbered in their order.
+        """
+        return self._state.slots_by_name()
 
     def variables(self) -> list[tf.Variable]:
         """Return all the state that exists so far. If several graphs have some, that of the current or latest."""

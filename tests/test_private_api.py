@@ -86,9 +86,10 @@ ESTIMATORS = {
 }
 OWNERS = {
     "_get_function _names_in_use _variable_creator_stack _distribution_strategy_stack": tf.Graph,
-    "_attr_scope _attr_scope_map _create_op_internal": tf.Graph,
+    "_attr_scope _attr_scope_map _create_op_internal _unsafe_unfinalize": tf.Graph,
     "_watched_variables": lambda: tf.function(lambda: None).get_concrete_function().graph,
     "_set_attr _set_device _update_input": lambda: in_graph(tf.no_op),
+    "_call_flat": lambda: tf.function(lambda: None).get_concrete_function(),
     "_autograph": lambda: tf.function(lambda: None),
     "_TRANSPILER": lambda: autograph,
     "_cache": lambda: autograph._TRANSPILER._cache,

@@ -7,8 +7,11 @@ from numpy.testing import assert_allclose
 
 import ipu_optim
 from ipu_optim import ConfigError, Slot
+from tests import registered
 from tests.harness import train
 from tests.sdk import stand_in
+
+factory = registered.factory
 
 
 @pytest.fixture
@@ -80,3 +83,15 @@ def test_a_bad_slot(arguments, key):
     with pytest.raises(ConfigError, match=key) as caught:
         Slot(**arguments)
     assert caught.value.key == key
+
+
+def test_a_mistyped_slot_is_refused_even_before_there_is_state(factory):
+    function, weight, frozen = factory(0.1), tf.Variable(tf.ones([200, 200]), name="w"), tf.Variable(0.0)
+    with pytest.raises(ValueError, match="has no slot 'Adam_1'") as caught:
+        function.get_slot(weight, "Adam_1")
+    function.optimizer().apply_gradients([(weight * 1, weight)])
+    for name, slot in function.slots().get("w", {}).items():
+        assert name in str(caught.value)
+        assert (function.get_slot(weight, name) is slot, function.get_slot(frozen, name)) == (True, None)
+    assert sorted(function.slots().get("w", {})) == function.get_slot_names()
+    assert function.get_slot(weight, "master") is None

@@ -63,3 +63,8 @@ def cond_as_one_op(condition: tf.Tensor, if_true: Callable[[], tf.Tensor], if_fa
         if tensor.op.type in ("If", "StatelessIf"):
             tensor.op._set_attr(LOWERING, attr_value_pb2.AttrValue(b=False))
     return result
+
+
+def function_call_point() -> tuple[type, str]:
+    """Return the class and the method that each call of a `tf.function` comes to, once that is traced."""
+    return type(tf.function(lambda: None, autograph=False).get_concrete_function()), "_call_flat"

@@ -48,3 +48,15 @@ def current_device() -> str:
 
 def is_eager_tensor(tensor: object) -> bool:
     return isinstance(tensor, ops.EagerTensor)
+
+
+def reopen(graph: tf.Graph) -> None:
+    """Allow new ops in a graph that a `MonitoredSession` has finalized."""
+    graph._unsafe_unfinalize()
+
+
+def keep_alive(resource: object) -> None:
+    """Let an object last as long as the functions that are being traced. They themselves hold only its handle."""
+    for graph in enclosing_graphs():
+        if graph.building_function:
+            vars(graph).setdefault("_ipu_optim_resources", []).append(resource)

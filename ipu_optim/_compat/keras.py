@@ -51,6 +51,9 @@ def version_2_base() -> Any:
         def _create_all_weights(self, var_list: Any) -> None:
             self._build_for(var_list)
 
+        def _decayed_lr(self, var_dtype: tf.DType) -> tf.Tensor:
+            return tf.cast(self._current_rate(), var_dtype)
+
         def _prepare(self, var_list: Any) -> Any:
             return self._update_one_weight_at_a_time()
 
@@ -114,3 +117,21 @@ def batch_being_trained() -> tf.Tensor | None:
     while isinstance(data, (tuple, list, dict)) and data:
         data = next(iter(data.values() if isinstance(data, dict) else data))
     return data if isinstance(model, keras.Model) and isinstance(data, tf.Tensor) and data.shape.rank else None
+
+
+def steps_per_execution(model: Any) -> int:
+    count = model.steps_per_execution if IS_KERAS_3 else model._steps_per_execution
+    return 1 if count is None else int(count)
+
+
+def set_steps_per_execution(model: Any, count: int) -> None:
+    if IS_KERAS_3:
+        model.steps_per_execution = count
+    else:
+        model._steps_per_execution.assign(count)
+
+
+def accumulation_steps(model: Any) -> int:
+    """Return the micro-batches per update of a model that was made in the scope of an `IPUStrategy`."""
+    names = "_pipelining_gradient_accumulation_steps_per_replica", "_gradient_accumulation_steps_per_replica"
+    return int(next(filter(None, (getattr(model, name, None) for name in names)), 1))

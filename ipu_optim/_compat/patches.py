@@ -39,6 +39,17 @@ PATCHES = {
         why="An audit must stop a program that has no pipeline before it trains.",
         when="by the first audit",
     ),
+    "benchmarking/capture.py": Patch(
+        what="Session.run, the call of a traced tf.function and keras.Model.fit, and in the IPU API pipeline, compile, "
+        "IPUStrategy.run, configure_ipu_system and the infeed's constructor",
+        why="A benchmark must find the call that trains, and how many examples that takes.",
+        when="in the process of a benchmark's variant",
+    ),
+    "sparing.py": Patch(
+        what="the methods of TensorFlow and Keras that save checkpoints or open summary files, and Python's open",
+        why="A program that is audited or timed must leave the user's runs alone.",
+        when="by the first audit or benchmark. open only in the process of a benchmark's variant",
+    ),
     "_compat/closures.py": Patch(
         what="FuncGraph.capture, and the builder of Cast",
         why="An audit runs an optimizer again in float32, though its closures hold tensors of the program's graph.",

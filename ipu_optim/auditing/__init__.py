@@ -10,11 +10,12 @@ import warnings
 from typing import Any, Callable, Iterator, Mapping
 
 import numpy as np
+import tensorflow as tf
 
-from ipu_optim import schema
+from ipu_optim import _compat, schema
 from ipu_optim.auditing import capture, findings
 from ipu_optim.auditing.fitting import rounded
-from ipu_optim.auditing.identifying import Candidate, Experiments
+from ipu_optim.auditing.identifying import Candidate, Experiments, patterns_for
 from ipu_optim.auditing.probe import Probe, Trial
 from ipu_optim.auditing.proving import Proof
 from ipu_optim.auditing.recipe import Recipe
@@ -24,6 +25,7 @@ from ipu_optim.cpu import hooks
 from ipu_optim.errors import ConfigError, ConfigWarning, IpuWarning
 from ipu_optim.factory import OptimizerFunction, spec_of
 from ipu_optim.spec.specification import Spec
+from ipu_optim.step import variables
 
 __all__ = ["Audit", "Finding", "audit"]
 
@@ -48,8 +50,28 @@ def audit(function: Callable[[], Any], against: OptimizerFunction | None = None)
     with warnings.catch_warnings():  # They would speak of the probe. What matters of them becomes a finding.
         warnings.simplefilter("ignore", IpuWarning)
         warnings.simplefilter("ignore", ConfigWarning)
-        with np.errstate(all="ignore"), hooks.replicated(recipe.replicas):
+        with np.errstate(all="ignore"), hooks.replicated(recipe.replicas), _choosing_by_name(recipe):
             return _audited(recipe, against and spec_of(against))
+
+
+@contextlib.contextmanager
+def _choosing_by_name(recipe: Recipe) -> Iterator[None]:
+    """A factory's `var_list` may hold the model's own variables. The probes have only their names."""
+    factory = recipe.factory()
+    given = factory and factory.options.var_list
+    if not (factory and given) or all(isinstance(item, str) for item in tf.nest.flatten(given)):
+        yield
+        return
+    weights = [_compat.unwrap(weight) for weight in recipe.weights]
+    names, chosen = list(map(variables.name_of, weights)), variables.chosen_among(weights, given)
+    is_chosen = np.array([id(weight) in chosen for weight in weights])
+    if len(set(zip(names, is_chosen))) > len(set(names)):
+        raise ConfigError("var_list parts variables that share a name, so it cannot be audited. Name them.")
+    object.__setattr__(factory.options, "var_list", tuple(patterns_for(names, is_chosen)))
+    try:
+        yield
+    finally:
+        object.__setattr__(factory.options, "var_list", given)
 
 
 def _audited(recipe: Recipe, against: Spec | None) -> Audit:
@@ -89,7 +111,8 @@ def _audited(recipe: Recipe, against: Spec | None) -> Audit:
         apart = [*splits, *filter(None, [difference])]
         apart += _options_that_differ(config or nearest or {}, against) if difference else []
         equivalent = not apart
-    probe.run(Trial(np.zeros((1, probe.size))))
+    multiple = _multiple(probe, seen)
+    probe.run(Trial(np.zeros((0, probe.size))))  # In eager mode its counters are the program's own. Put them back.
     return Audit(
         found,
         config,
@@ -97,7 +120,7 @@ def _audited(recipe: Recipe, against: Spec | None) -> Audit:
         differences,
         equivalent,
         apart,
-        _multiple(probe, seen),
+        multiple,
         {} if factory else recipe.stated(),
         {step: rounded(seen.rates[step]) for step in _SHOWN_STEPS if seen and step in seen.rates},
         {

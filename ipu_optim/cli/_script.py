@@ -1,4 +1,4 @@
-"""Running a user's script as Python would."""
+"""Running a user's program: a script as Python would, or a trainer's config."""
 
 from __future__ import annotations
 
@@ -9,12 +9,16 @@ import gc
 import re
 import runpy
 import sys
+import tempfile
 import traceback
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Callable, TypeVar
+from typing import Any, Callable, Sequence, TypeVar
 
 import click
+
+from ipu_optim.errors import ConfigError
+from ipu_optim.training.errors import TrainingError
 
 _T = TypeVar("_T")
 _GRAPH_MODE = re.compile(rb"^[^#\n]*\b(?:tf|v1)\.(?:\w+\.)*(?:\w*Session|placeholder)\(", re.MULTILINE)
@@ -23,12 +27,31 @@ COMMAND = {"ignore_unknown_options": True, "allow_interspersed_args": False}
 tf1_option = click.option("--tf1", is_flag=True, help="Give the script's `import tensorflow` the API of TensorFlow 1.")
 
 
-def run(script: str, args: tuple[str, ...], *, tf1: bool) -> None:
+def is_config(source: str) -> bool:
+    from ipu_optim.config import reading
+
+    return Path(source).suffix.lower() in reading.SUFFIXES
+
+
+def check_usage(source: str, args: Sequence[str], *, tf1: bool) -> None:
+    if is_config(source) and (args or tf1):
+        extra = args[0] if args else "--tf1"
+        raise click.UsageError(f"{source} is a config, and {extra} is for a script. Options come before {source}.")
+
+
+def run(source: str, args: Sequence[str], *, tf1: bool, settings: Sequence[str] = ()) -> None:
+    """Run a script, or train a config's task in a scratch folder."""
+    if is_config(source):
+        from ipu_optim.training import train
+
+        with tempfile.TemporaryDirectory(prefix="ipu-optim-") as folder:
+            train(source, run_dir=folder, settings=settings, quiet=True)
+        return
     if tf1:
         _serve_tensorflow_1()
-    sys.argv = [script, *args]
-    sys.path.insert(0, str(Path(script).resolve().parent))
-    runpy.run_path(script, run_name="__main__")
+    sys.argv = [source, *args]
+    sys.path.insert(0, str(Path(source).resolve().parent))
+    runpy.run_path(source, run_name="__main__")
 
 
 def examined(
@@ -41,6 +64,7 @@ def examined(
     goal: str,
 ) -> _T:
     """Let a tool run a script up to some `goal`. What the script prints goes to standard error, as does its failure."""
+    check_usage(script, args, tf1=tf1)
     failures: list[BaseException] = []
 
     def program() -> None:
@@ -55,7 +79,7 @@ def examined(
         with contextlib.redirect_stdout(sys.stderr):
             return examine(program)
     except (Exception, SystemExit) as error:
-        if error not in failures:
+        if error not in failures or (is_config(script) and isinstance(error, (ConfigError, TrainingError))):
             raise
         if isinstance(error, Exception):
             show_failure(error, script, tf1=tf1, command=command)
@@ -67,7 +91,7 @@ def examined(
 def show_failure(error: Exception, script: str, *, tf1: bool, command: str) -> None:
     """Print the traceback from the script down. Click would turn some errors into a bare "Aborted!"."""
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename != script:
+    while frames and not is_config(script) and frames.tb_frame.f_code.co_filename != script:
         frames = frames.tb_next
     traceback.print_exception(type(error), error, frames)
     if not tf1 and _looks_like_tensorflow_1(error, Path(script).resolve()):

@@ -1,4 +1,4 @@
-"""The command-line options that say how to read a config."""
+"""The options that several commands share, most of which say how to read a config."""
 
 from __future__ import annotations
 
@@ -15,6 +15,11 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 ignore_option = click.option(
     "--ignore", multiple=True, metavar="KEY", help="Read the config without this key, as if it were absent. Repeatable."
+)
+ipu_version_option = click.option(
+    "--ipu-version",
+    type=click.Choice(["ipu1", "ipu2", "ipu21"]),
+    help="What --compile-only compiles for.  [default: ipu2]",
 )
 _OPTIONS = [
     click.argument("file"),
@@ -40,6 +45,11 @@ def source_options(command: Command) -> Command:
     for option in reversed(_OPTIONS):
         command = option(command)
     return command
+
+
+def check_ipu_version(version: str | None, compile_only: bool) -> None:
+    if version and not compile_only:
+        raise click.UsageError("--ipu-version only acts with --compile-only. Add that, or remove it.")
 
 
 def quiet_tensorflow() -> None:

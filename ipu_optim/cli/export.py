@@ -31,11 +31,7 @@ def export(run_dir: Path, output: Path | None, best: bool, raw: bool, everything
     from ipu_optim.training.storage.state import scored_slot, weights_in
 
     with user_errors():
-        checkpoints = Checkpoints(run_dir)
-        checkpoint = checkpoints.best() if best else checkpoints.newest()
-    if checkpoint is None:
-        missing = "checkpoint with a validation score" if best and checkpoints.paths() else "checkpoint"
-        raise click.ClickException(f"{run_dir} has no {missing}. Give the --run-dir of a run that has saved one.")
+        checkpoint = Checkpoints(run_dir).chosen(best)
     slot = None if raw else scored_slot(checkpoint.record, checkpoint.tensors)
     tensors = checkpoint.tensors if everything else weights_in(checkpoint, slot)
     if output:

@@ -37,7 +37,8 @@ def plan(
 ) -> None:
     """Run SCRIPT up to its first pipeline, and report that pipeline's balance, memory and loss scale.
 
-    This always uses the CPU fallback. What the script prints goes to standard error. Options come before SCRIPT.
+    SCRIPT may also be a trainer's config. This always uses the CPU fallback. What the script prints goes to standard
+    error. Options come before SCRIPT.
     """
     if micro_batches and not loss_scale:
         raise click.UsageError("--micro-batches only acts with --loss-scale. Add that, or remove it.")

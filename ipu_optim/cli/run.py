@@ -35,6 +35,8 @@ def run(tf1: bool, arithmetic: str | None, lost_values: bool, script: str, args:
 
     Without Graphcore's SDK, or with IPU_OPTIM_BACKEND=cpu, that is the CPU fallback.
     """
+    if _script.is_config(script):
+        raise click.UsageError(f"{script} is a config. Train it with: ipu-optim train {script} --run-dir DIR")
     with user_errors():
         install()
         _choose(arithmetic, lost_values)

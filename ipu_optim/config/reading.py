@@ -23,6 +23,7 @@ _PARSERS: dict[str, Callable[[str, str], Any]] = {
     **dict.fromkeys([".json", ".jsonc"], json_text.parse),
     ".toml": toml_text.parse,
 }
+SUFFIXES = tuple(_PARSERS)
 _INVISIBLE = str.maketrans("\xa0", " ", "\ufeff\u200b\x1a")
 """Characters that pasted text brings along. YAML would take them for a part of a key, and so lose its indentation."""
 

@@ -6,6 +6,8 @@ Nothing outside `cpu/` imports one of its private modules, which `make lint` enf
 from __future__ import annotations
 
 import contextlib
+import copy
+import dataclasses
 from typing import Any, Iterator
 
 import tensorflow as tf
@@ -37,6 +39,8 @@ __all__ = [  # noqa: RUF022
     # Setting it up.
     "api",
     "install",
+    "system_setup",
+    "restore_system",
     "ARITHMETIC_VARIABLE",
     "ARITHMETIC_IS_NOT_FOR_THE_SDK",
     "arithmetic_is_chosen",
@@ -89,6 +93,16 @@ def install(name: str) -> None:
 def configuration() -> system.Configuration | None:
     """Return what `configure_ipu_system` was last given, if it was called."""
     return system.state.configuration
+
+
+def system_setup() -> system.System:
+    """Return a copy of the system's configuration and seeds."""
+    return dataclasses.replace(system.state, generators=copy.deepcopy(system.state.generators))
+
+
+def restore_system(setup: system.System) -> None:
+    program.configure(setup.configuration, setup.behaviour)
+    system.state.generators, system.state.identical_replicas = copy.deepcopy(setup.generators), setup.identical_replicas
 
 
 def remote_memory() -> RemoteMemory:

@@ -112,6 +112,7 @@ class IPUInfeedQueue:
             precondition.require()
         program.expect("An infeed queue")
         self.dequeued = True
+        _compat.keep_alive(self._iterator)
         markers.declare(feed_ordinal=self._ordinal, infeed=self._name)
         if self._refusal:
             markers.declare(refusal=self._refusal)

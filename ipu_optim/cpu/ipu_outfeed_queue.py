@@ -53,6 +53,7 @@ class IPUOutfeedQueue:
         flat = [tf.convert_to_tensor(tensor) for tensor in tf.nest.flatten(tensors)]
         self._open(tf.nest.pack_sequence_as(tensors, [tf.TensorSpec(x.shape, x.dtype) for x in flat]))
         self._graphs.update(_compat.enclosing_graphs())
+        _compat.keep_alive(self._queue)
         dropped: Sequence[tf.Tensor] = []
         if self._outfeed_mode is IPUOutfeedMode.LAST:  # The first replica makes room for the new round.
             dropped = self._take(tf.where(tf.equal(markers.replica_index(), 0), self._size(), 0))

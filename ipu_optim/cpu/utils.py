@@ -41,3 +41,4 @@ def reset_ipu_seed(
     """Seed the device's random ops and its stochastic rounding, from the next run on."""
     system.state.generators[system.ordinal_of(device) or 0] = np.random.default_rng(seed % 2**64)
     system.state.identical_replicas = experimental_identical_replicas
+    system.state.changes += 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import weakref
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -28,6 +28,19 @@ def name_of(variable: tf.Variable) -> str:
 def tensorflow_name_of(variable: tf.Variable) -> str:
     """Return a variable's name without `:0`, as a `Saver` stores it. A float32 copy goes by that of its weight."""
     return re.sub(rf"(/{MASTER}(_\d+)?)?(:\d+)?$", "", variable.name, count=1)
+
+
+def named(found: Iterable[tf.Variable], name_of: Callable[[tf.Variable], str] = name_of) -> dict[str, tf.Variable]:
+    """Key variables by name. Those that share one are numbered in their order."""
+    result: dict[str, tf.Variable] = {}
+    for variable in found:
+        name = key = name_of(variable)
+        number = 0
+        while key in result:
+            number += 1
+            key = f"{name}_{number}"
+        result[key] = variable
+    return result
 
 
 @contextlib.contextmanager

@@ -52,6 +52,13 @@ def layout_of(
     )
 
 
+def slot_names(spec: Spec) -> set[str] | None:
+    """Return what the algorithms keep for a vector or a large matrix, or None if that cannot be told."""
+    weights = tf.TensorSpec([1]), tf.TensorSpec([2**12, 2**12])
+    found = [_declared(spec, group)[0](weight) for group in (None, *spec.options.groups) for weight in weights]
+    return None if None in found else {name for slots in found for name in slots or ()}
+
+
 def _declared(spec: Spec, group: Group | None) -> tuple[_Slots, Values]:
     """Return an algorithm's slots for any weight, and its first scalars, without creating any of the real state."""
     spec = spec.of(group)

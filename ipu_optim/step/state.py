@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from ipu_optim import _compat, targets
 from ipu_optim.backend import SDK
-from ipu_optim.errors import ConfigError, RestoreError, does_not_fit
+from ipu_optim.errors import ConfigError, RestoreError, does_not_fit, suggest
 from ipu_optim.spec import rate
 from ipu_optim.spec.specification import Spec
 from ipu_optim.state import names
@@ -19,7 +19,7 @@ from ipu_optim.state.migrations import normalize
 from ipu_optim.state.plan import Plan, Policy, plan_restore
 from ipu_optim.state.snapshot import Key, Notes, Raw
 from ipu_optim.state.store import Store
-from ipu_optim.state.variables import Writer, name_of
+from ipu_optim.state.variables import Writer, name_of, named
 from ipu_optim.step import restoring, variables
 from ipu_optim.step.step import Step
 
@@ -121,7 +121,7 @@ class OptimizerState:
         if weights and accumulators and (self.spec.options.gradient_accumulation_count or 1) > 1:
             step.windows.create(weights)
 
-    # GroupValues
+    # Reading the state
 
     @property
     def is_unused(self) -> bool:
@@ -141,6 +141,19 @@ class OptimizerState:
         """Return all of a weight's state, in the order of the names."""
         weight = _compat.unwrap(weight)
         return dict(sorted(pair for store in self._stores.values() for pair in store.saved_slots_of(weight).items()))
+
+    def slots_by_name(self) -> dict[str, dict[str, tf.Variable]]:
+        self.create_restored()
+        return {name: self.slots(w) for name, w in named(self._store_in_use().weights).items() if self.slots(w)}
+
+    def check_slot_name(self, name: str) -> None:
+        """Refuse a name that neither the algorithms nor the step would give to a slot."""
+        declared = restoring.slot_names(self.spec)
+        if declared is None or name in (*declared, names.MASTER, names.AVERAGE, *names.ACCUMULATORS.values()):
+            return
+        known = sorted({*declared, *self.slot_names()})
+        others = f"Its slots are {', '.join(known)}.{suggest(name, known)}" if known else "It keeps none."
+        raise ValueError(f"{self.spec.label} has no slot {name!r}. {others}")
 
     def variables(self) -> list[tf.Variable]:
         self.create_restored()

@@ -11,17 +11,19 @@ from typing import TYPE_CHECKING, Any
 from ipu_optim.training.errors import Interrupted, TrainingError
 
 if TYPE_CHECKING:
+    from ipu_optim.training.evaluation import evaluate
     from ipu_optim.training.loop import train
     from ipu_optim.training.newbob import Newbob
     from ipu_optim.training.storage.warm_start import warm_start
     from ipu_optim.training.task import Task
     from ipu_optim.training.tuning.study import tune
 
-__all__ = ["Interrupted", "Newbob", "Task", "TrainingError", "train", "tune", "warm_start"]
+__all__ = ["Interrupted", "Newbob", "Task", "TrainingError", "evaluate", "train", "tune", "warm_start"]
 
 _MODULES = {
     "Newbob": "newbob",
     "Task": "task",
+    "evaluate": "evaluation",
     "train": "loop",
     "tune": "tuning.study",
     "warm_start": "storage.warm_start",

@@ -49,6 +49,8 @@ class Assembly:
         _start_afresh(options.seed)
         with self.strategy.scope():
             self.task = task.build(config["task"])
+        if options.pipeline:
+            self.task = options.pipeline.applied_to(self.task)
         self._check_scores()
 
         given = {key: value for key, value in config.items() if key not in SECTIONS and value is not None}
@@ -81,8 +83,11 @@ class Assembly:
     def trace(self) -> None:
         """Build the programs and the optimizer's state."""
         self.training = self._program(True, self.data.training(self._position))
-        self.validation = self._program(False, self.data.validation()) if self.plan.validation else None
+        self.validation = self.validation_program() if self.plan.validation else None
         self.state = State(self.model.variables, self.function, self.newbob)
+
+    def validation_program(self) -> program.Program:
+        return self._program(False, self.data.validation())
 
     def scored_weights(self) -> ContextManager[None]:
         """Give the model, inside the block, the weights to score and to hand out: their average, if one is kept."""

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import re
 import signal
+from typing import Iterator
 
 _UNWRITABLE = (
     *map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)),
@@ -38,3 +40,14 @@ def reason(error: Exception) -> str:
     text = re.sub(r"\AGraph execution error:.*\n\n(?=\S)", "", text, flags=re.DOTALL)
     text = re.sub(r"\A.*Refused, as on an IPU: (.*?)\n\n\(The text around.*", r"\1", text, flags=re.DOTALL)
     return re.sub(r"\{\{.*?\}\}+|(\n\t \[\[|\[Op:).*", "", text, flags=re.DOTALL).strip().rstrip(".")
+
+
+@contextlib.contextmanager
+def without_tensorflows_trace() -> Iterator[None]:
+    """A device that refuses a program, or a dataset that fails, is no fault in this code."""
+    import tensorflow as tf
+
+    try:
+        yield
+    except tf.errors.OpError as error:
+        raise TrainingError(f"{type(error).__name__}: {reason(error)}.") from error

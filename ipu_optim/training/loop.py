@@ -7,11 +7,12 @@ import os
 import signal
 import time
 from pathlib import Path
-from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple
+from typing import Any, Callable, Iterable, Mapping, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from ipu_optim import sparing
 from ipu_optim.config.translation import Translation
 from ipu_optim.errors import ConfigError
 from ipu_optim.replicas.workers import Workers, connect
@@ -22,7 +23,7 @@ from ipu_optim.training import settings as configs
 from ipu_optim.training.assembly import Assembly
 from ipu_optim.training.cluster.agreement import gathered, together
 from ipu_optim.training.epochs import Clock
-from ipu_optim.training.errors import Interrupted, TrainingError, reason
+from ipu_optim.training.errors import Interrupted, TrainingError, without_tensorflows_trace
 from ipu_optim.training.guard import Guard
 from ipu_optim.training.scores import Means
 from ipu_optim.training.signals import StopRequest
@@ -85,20 +86,12 @@ def train(
     if not tf.executing_eagerly():
         raise TrainingError("train() builds its own programs. Call it in eager mode, outside any graph or function.")
     loaded, translation = configs.load(config, settings, steps, ignore=ignore)
-    with _without_tensorflows_trace(), contextlib.ExitStack() as stack, connect(timeout) as workers:
-        run = _Run(Path(run_dir), workers, reporting.Display(quiet or not workers.is_chief), on_validation)
+    with without_tensorflows_trace(), contextlib.ExitStack() as stack, connect(timeout) as workers:
+        folder = Path(sparing.folder_for(run_dir))
+        run = _Run(folder, workers, reporting.Display(quiet or not workers.is_chief), on_validation)
         with configs.blaming(config):
             run.start(loaded, translation, stack)
         return run.finish(stack.enter_context(StopRequest()))
-
-
-@contextlib.contextmanager
-def _without_tensorflows_trace() -> Iterator[None]:
-    """A device that refuses a program, or a dataset that fails, is no fault in this code."""
-    try:
-        yield
-    except tf.errors.OpError as error:
-        raise TrainingError(f"{type(error).__name__}: {reason(error)}.") from error
 
 
 class _Run:
@@ -109,6 +102,7 @@ class _Run:
         self._checkpoints = Checkpoints(folder)
         self._logs: reporting.Logs | None = None
         self._scores: Mapping[str, float] = {}
+        self._has_run = False
 
     def start(self, config: Mapping[str, Any], translation: Translation, stack: contextlib.ExitStack) -> None:
         workers, saved = self._workers, None
@@ -203,8 +197,10 @@ class _Run:
         started = time.perf_counter()
         outputs = self._guard.run_loop(self._step, self._position)
         latest = Means(parts.task.scores)
+        seconds = time.perf_counter() - started if self._has_run else None  # The first run also compiles.
+        self._has_run = True
         for means in summary, latest:
-            means.add(outputs, time.perf_counter() - started)
+            means.add(outputs, seconds)
         self._step += parts.loop
         self._position += parts.loop * parts.examples_per_step
         self._scores = {}
@@ -218,7 +214,7 @@ class _Run:
             **means.result(workers),
             **{name: variable.numpy().item() for name, variable in parts.function.metrics.items()},
             "epoch": self._position / parts.data.num_examples,
-            "examples_per_second": means.runs * parts.loop * parts.examples_per_step / means.seconds,
+            "examples_per_second": means.runs_per_second * parts.loop * parts.examples_per_step,
         }
 
     def _validate(self, scheduled: bool) -> tuple[bool, bool]:

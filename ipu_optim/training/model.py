@@ -12,8 +12,8 @@ from ipu_optim import _compat, schema
 from ipu_optim._compat import random_ops
 from ipu_optim.backend import api
 from ipu_optim.errors import ConfigError
+from ipu_optim.state.variables import named
 from ipu_optim.training.data import Data
-from ipu_optim.training.storage.names import named
 from ipu_optim.training.task import Task
 
 Stage = Callable[..., Any]

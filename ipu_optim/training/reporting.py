@@ -60,11 +60,18 @@ class Display:
             self.say(f"step {step}  {'' if kind == 'train' else kind + '  '}{_describe(values)}")
 
 
+def _is_known(key: str, value: float) -> bool:
+    """A run has no speed until it has made a second loop."""
+    return key != "examples_per_second" or math.isfinite(value)
+
+
 def _describe(values: Mapping[str, float]) -> str:
     parts = [
         _FORMATS[key].format(value) if key in _FORMATS else f"{key} {value:.5g}"
         for key, value in values.items()
-        if key not in _LOGGED_ONLY and not key.startswith(("learning_rate/", "gradient_norm/"))
+        if key not in _LOGGED_ONLY
+        and not key.startswith(("learning_rate/", "gradient_norm/"))
+        and _is_known(key, value)
     ]
     return "  ".join([*parts, *([f"skipped {values['skipped_steps']}"] if values.get("skipped_steps") else [])])
 
@@ -90,7 +97,8 @@ class Logs:
             file.write(line + "\n")
         summary = tf.compat.v1.Summary()
         for key, value in values.items():
-            summary.value.add(tag=f"{kind}/{key}", simple_value=value)
+            if _is_known(key, value):
+                summary.value.add(tag=f"{kind}/{key}", simple_value=value)
         self._event(step=step, summary=summary)
 
     def close(self) -> None:

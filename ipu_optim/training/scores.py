@@ -16,15 +16,23 @@ class Means:
     def __init__(self, names: Sequence[str]) -> None:
         self._names = names
         self._sums = np.zeros(len(self._names) + 1)
-        self.runs, self.seconds = 0, 0.0
+        self._seconds: list[float] = []
 
-    def add(self, outputs: Mapping[str, np.ndarray], seconds: float = 0.0, shares: np.ndarray | float = 1.0) -> None:
+    def add(
+        self, outputs: Mapping[str, np.ndarray], seconds: float | None = None, shares: np.ndarray | float = 1.0
+    ) -> None:
         """`shares` says how much of a whole micro-batch each one stands for."""
         weights = outputs.get("weight", np.ones_like(outputs["loss"])) * shares
         counted = weights != 0
         with np.errstate(invalid="ignore"):
             self._sums += [*(outputs[name][counted] @ weights[counted] for name in self._names), weights.sum()]
-        self.runs, self.seconds = self.runs + 1, self.seconds + seconds
+        if seconds is not None:
+            self._seconds.append(seconds)
+
+    @property
+    def runs_per_second(self) -> float:
+        """NaN if no run was timed."""
+        return len(self._seconds) / sum(self._seconds) if self._seconds else math.nan
 
     def result(self, workers: Workers | None) -> dict[str, float]:
         *sums, total = map(float, workers.mean(self._sums) if workers else self._sums)

@@ -19,7 +19,7 @@ from ipu_optim.config.refusals import raise_if_any
 from ipu_optim.config.translation import Translation, translate
 from ipu_optim.errors import ConfigError, ConfigWarning
 from ipu_optim.schema import Count, Positive, Steps, option, refuse
-from ipu_optim.training import newbob, task
+from ipu_optim.training import newbob, pipeline_settings, task
 
 Source = Optional[reading.Source]
 
@@ -46,6 +46,7 @@ class TrainerOptions(schema.Settings):
     score: str = option("loss", "The output that decides which checkpoint and trial is best, and drives Newbob.")
     maximize: bool = option(False, "Whether a higher score is better.")
     newbob: Any = option(None, "Newbob's mode, or its options.", parser=_newbob)
+    pipeline: Any = option(None, "Options of the pipeline, in place of the task's own.", parser=pipeline_settings.parse)
     seed: Steps = option(0, "Seeds the initial weights, the order of the data, and the stages.")
     initial_checkpoint: Optional[str] = option(None, "Where a new run takes its weights from.")
     keep_moments: bool = option(True, "Whether it also takes the optimizer's moments, if there are any.")

@@ -7,6 +7,7 @@ from typing import Optional
 
 import numpy as np
 import tensorflow as tf
+from typing_extensions import Literal
 
 from ipu_optim import schema
 from ipu_optim.backend import api
@@ -19,7 +20,12 @@ _HELD_OUT = 20
 
 
 def text(
-    path: Optional[str] = None, width: Count = 128, context: Count = 8, dropout: Fraction = 0.0, batch_size: Count = 4
+    path: Optional[str] = None,
+    width: Count = 128,
+    context: Count = 8,
+    dropout: Fraction = 0.0,
+    batch_size: Count = 4,
+    dtype: Literal["float32", "float16"] = "float32",
 ) -> Task:
     """A network with one hidden layer, which sees the last few bytes.
 
@@ -29,6 +35,7 @@ def text(
         context: How many bytes it sees.
         dropout: The share of hidden units that are dropped in training.
         batch_size: Examples per micro-batch. An example has 32 bytes to predict.
+        dtype: That of the weights and the activations. The loss is always float32.
     """
     data = np.frombuffer(Path(path).read_bytes() if path else _python_documentation(), np.uint8)
     size, needed = context + _LENGTH, _HELD_OUT * batch_size * (context + _LENGTH)
@@ -38,7 +45,7 @@ def text(
     held_out = np.arange(len(examples)) % _HELD_OUT == 0
 
     def weight(name: str, *shape: int, deviation: float) -> tf.Variable:
-        return tf.Variable(np.random.normal(0, deviation, shape).astype(np.float32), name=name)
+        return tf.Variable(np.random.normal(0, deviation, shape).astype(dtype), name=name)
 
     embedding = weight("embedding", _BYTES, _EMBEDDING, deviation=1.0)
     kernel = weight("hidden/kernel", context * _EMBEDDING, width, deviation=(context * _EMBEDDING) ** -0.5)
@@ -55,7 +62,7 @@ def text(
         return hidden, tf.reshape(codes[:, context:], [-1])
 
     def predict(hidden: tf.Tensor, targets: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        logits = hidden @ output_kernel + output_bias
+        logits = tf.cast(hidden @ output_kernel + output_bias, tf.float32)
         right = tf.equal(tf.argmax(logits, axis=-1, output_type=tf.int32), targets)
         return tf.nn.sparse_softmax_cross_entropy_with_logits(targets, logits), right
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Mapping
 
+import numpy as np
+
 from ipu_optim import _compat
 from ipu_optim.replicas.workers import Workers
 from ipu_optim.training.assembly import Assembly
@@ -19,6 +21,10 @@ def validate(parts: Assembly, workers: Workers) -> dict[str, float]:
     assert parts.validation
     with as_the_chief_has(workers, parts.state.statistics):
         outputs = parts.validation.run()
+    return scores_of(outputs, parts, workers)
+
+
+def scores_of(outputs: Mapping[str, np.ndarray], parts: Assembly, workers: Workers) -> dict[str, float]:
     means = Means(parts.task.scores)
     means.add(outputs, shares=parts.data.validation_shares())
     return means.result(workers)

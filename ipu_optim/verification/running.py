@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from ipu_optim.backend import api, backend
+from ipu_optim.benchmarking import poplar
 from ipu_optim.device import replication
 from ipu_optim.targets.overflow import expose_overflow
 from ipu_optim.verification.checks import UPDATES, Check, Data, data_for, expected_weights
@@ -18,12 +19,15 @@ from ipu_optim.verification.checks import UPDATES, Check, Data, data_for, expect
 
 class Outcome(NamedTuple):
     verdict: str
-    """`passed`, `FAILED` or `skipped`."""
+    """`passed`, `compiled`, `FAILED` or `skipped`."""
     detail: str
 
 
-def run(check: Check, most_ipus: int) -> Outcome:
-    """Run a check on at most so many IPUs. An error in it is a failure, so that the other checks still run."""
+def run(check: Check, most_ipus: int, compile_for: str | None = None) -> Outcome:
+    """Run a check on at most so many IPUs. An error in it is a failure, so that the other checks still run.
+
+    With `compile_for`, which is a version of the IPU, no device is attached and the check is only compiled.
+    """
     mapping = [0, 1] if most_ipus >= 2 * check.replicas else [0, 0]
     ipus = replication.ipus_per_replica(mapping[-1]) * check.replicas
     if ipus > most_ipus:
@@ -33,14 +37,14 @@ def run(check: Check, most_ipus: int) -> Outcome:
     if backend() == "ipu_model" and check.dtype == "float16" and (check.skipped or check.stochastic_rounding):
         return Outcome("skipped", "the IPU Model ignores floating_point_behaviour")
     try:
-        _configure(ipus, check)
+        _configure(ipus, check, compile_for)
     except tf.errors.OpError as error:
         return Outcome("skipped" if check.replicas > 1 else "FAILED", f"cannot attach {ipus} IPUs: {error.message}")
     try:
         data = data_for(check)
         with _device_arithmetic() if check.stochastic_rounding else contextlib.nullcontext():
             weights, applied = (_in_session if check.graph_mode else _in_strategy)(check, data, mapping)
-        return _compare(check, data, weights, applied)
+        return Outcome("compiled", "") if compile_for else _compare(check, data, weights, applied)
     except Exception as error:
         return Outcome("FAILED", f"{type(error).__name__}: {error}")
 
@@ -64,7 +68,7 @@ def _device_arithmetic() -> ContextManager[Any]:
     return mock.patch.dict(os.environ, IPU_OPTIM_ARITHMETIC="ipu")
 
 
-def _configure(ipus: int, check: Check) -> None:
+def _configure(ipus: int, check: Check, compile_for: str | None) -> None:
     config = api().config.IPUConfig()
     config.auto_select_ipus = ipus
     if check.stochastic_rounding:  # These checks also leave overflow hidden, as it is by default.
@@ -72,6 +76,8 @@ def _configure(ipus: int, check: Check) -> None:
         config.experimental.enable_prng_stability = check.replicas > 1
     else:
         expose_overflow(config)
+    if compile_for:
+        poplar.compile_only(config, compile_for)
     config.configure_ipu_system()
 
 

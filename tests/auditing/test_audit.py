@@ -11,7 +11,7 @@ import ipu_optim
 from ipu_optim import ConfigError, audit, ipu
 from ipu_optim._compat.keras import IS_KERAS_3, keras
 from tests import registered
-from tests.auditing.programs import Mapped, Output, OwnAdam, loop, model, pipeline
+from tests.auditing.programs import Mapped, Output, OwnAdam, configure, loop, model, pipeline
 from tests.shared import ROOT, python
 
 v1, train = tf.compat.v1, tf.compat.v1.train
@@ -331,3 +331,31 @@ def test_the_command(case, status, tmp_path):
     done = python("-m", "ipu_optim", *arguments, cwd=ROOT, check=False)
     assert done.returncode == status, done.stderr
     assert ipu_optim.from_config(tmp_path / "found.yaml") == ipu_optim.from_config(json.loads(done.stdout)["config"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("own", [True, False])
+def test_a_pipeline_under_a_strategy(own, tmp_path):
+    def program():
+        configure(4)
+        strategy = ipu.ipu_strategy.IPUStrategy()
+        with strategy.scope():
+            weight, idle = tf.Variable(1.0, name="w"), tf.Variable(1.0, name="idle")
+            made.append(ipu_optim.sgd(0.1, var_list=[weight]))
+            optimizer = v1.train.GradientDescentOptimizer(0.1)
+            function = (lambda loss: Output(optimizer, loss, ([weight],))) if own else made[0]
+            tf.train.Checkpoint(weight=weight).save(str(tmp_path / "first"))
+            stages = [lambda: weight * (1 if own else idle), tf.square]
+            strategy.run(
+                tf.function(
+                    lambda: ipu.pipelining_ops.pipeline(stages, 4, optimizer_function=function, outfeed_mask=[True])
+                )
+            )
+
+    made = []
+    found = audit(program)
+    expected = (
+        {"learning_rate": 0.8, "gradient_accumulation_count": 4} if own else {"learning_rate": 0.1, "var_list": ["w$"]}
+    )
+    assert (found.findings, found.config) == ([], {"optimizer": "sgd", **expected})
+    assert list(tmp_path.iterdir()) == [] and int(made[0].metrics["applied_steps"]) == 0

@@ -1,5 +1,6 @@
 """Loops, their queues, and the optimizers that are made for them."""
 
+import gc
 import threading
 
 import numpy as np
@@ -226,3 +227,20 @@ def test_the_iteration_counter_starts_again_in_each_window_of_a_pipeline(mode):
     stages = [lambda x: counter(), lambda first: (first, tf.cond(first > 0, counter, lambda: 9))]
     first, second = run_pipeline(mode, lambda _: stages, count=3, repeat_count=2)
     assert (first.tolist(), second.tolist()) == ([0, 1, 2] * 2, [9, 1, 2] * 2)
+
+
+def test_a_program_outlives_its_queues():
+    def build():
+        infeed = ipu.ipu_infeed_queue.IPUInfeedQueue(tf.data.Dataset.from_tensors(2.0).repeat())
+        infeed.initializer  # noqa: B018
+        queues.extend([infeed, ipu.ipu_outfeed_queue.IPUOutfeedQueue()])
+
+    def program():
+        return ipu.loops.repeat(3, lambda total, x: [total + x, queues[1].enqueue(x)], [0.0], queues[0])
+
+    queues, strategy, traced = [], ipu.ipu_strategy.IPUStrategy(), tf.function(program, autograph=False)
+    build(), configure(1)
+    assert strategy.run(traced) == 6
+    queues.clear()
+    gc.collect()
+    assert strategy.run(traced) == 6

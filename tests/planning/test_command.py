@@ -9,6 +9,7 @@ from click.testing import CliRunner
 
 from ipu_optim.cli import main
 from tests.shared import python
+from tests.training import tasks
 
 PROGRAM = """
 import sys
@@ -71,3 +72,16 @@ def test_the_table_and_the_picture(command, tmp_path, monkeypatch):
 def test_errors(command, options, program, parts):
     result = command(*options, program=program)
     assert result.exit_code and all(part in result.output for part in parts), result.output
+
+
+def test_a_config_is_planned_as_its_task_with_its_pipeline_settings(command, tmp_path):
+    pipeline = {"schedule": "sequential", "device_mapping": [0, 0], "offload_weight_update_variables": False}
+    path = str(tasks.write(tasks.config(trainer={"pipeline": pipeline}), tmp_path))
+    result = CliRunner().invoke(main, ["plan", "--json", path])
+    stages = json.loads(result.stdout[result.stdout.index("{") :])["stages"]
+    assert [(stage["ipu"], stage["parameters"]) for stage in stages] == [(0, 12), (0, 4)]
+    assert [each.name for each in tmp_path.iterdir()] == ["config.json"]
+    assert "ipu-optim train" in CliRunner().invoke(main, ["run", path]).output
+    tasks.write(tasks.config(trainer={"pipeline": {"device_mapping": [0]}}), tmp_path)
+    refused = CliRunner().invoke(main, ["plan", path]).output
+    assert "the task has 2 stages" in refused and "Traceback" not in refused

@@ -1,6 +1,7 @@
 """`ipu-optim verify`: its formulas are right, it passes on both backends, and it can fail."""
 
 import json
+import os
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from ipu_optim.cli import main
 from ipu_optim.replicas.device import DeviceReplicas
 from ipu_optim.targets.compiler import Compiler
 from ipu_optim.verification import checks, reference, running
+from tests.sdk import stand_in
 from tests.shared import ROOT, needs_shared
 from tests.shared import reference as shared_reference
 
@@ -139,3 +141,18 @@ def test_a_master_weight_that_trusts_a_second_cast_fails(sdk, monkeypatch):
 
     monkeypatch.setattr("ipu_optim.step.master_weights.current", by_casting)
     assert "FAILED   error" in verify("rounding-master").output
+
+
+def test_compiling_needs_the_sdk_but_no_device(monkeypatch):
+    monkeypatch.setenv("TF_POPLAR_FLAGS", "")
+    assert "needs Graphcore's SDK" in verify("--compile-only").output
+    with stand_in.in_use() as sdk:
+        monkeypatch.setattr(sdk.config, "attachable_ipus", 0)
+        result = verify("--compile-only", "--ipu-version=ipu21", "sgd", "graph-mode")
+        assert (result.exit_code, len(sdk.log.programs)) == (0, 2), result.output
+        assert "2 compiled, 0 failed" in result.output and "Nothing has run" in result.output
+        assert sdk.config.get_ipu_config()[0].device_connection.version == "ipu21"
+        monkeypatch.setattr(sdk._poplar, "TILE_BYTES", 0)
+        os.environ.pop("TF_POPLAR_FLAGS")
+        assert "Out of memory" in verify("--compile-only", "sgd").output
+        os.environ.pop("TF_POPLAR_FLAGS")

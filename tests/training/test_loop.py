@@ -1,5 +1,6 @@
 import io
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -257,3 +258,10 @@ def test_a_bad_option_is_named_with_its_line(tmp_path):
     with pytest.raises(ConfigError) as caught:
         train(path, run_dir=tmp_path, quiet=True)
     assert str(caught.value).startswith(f"{path}, line 3: loss_scale: 0 is not valid")
+
+
+def test_the_speed_leaves_out_the_loop_that_compiles(tmp_path, monkeypatch):
+    times = iter([0, 100, 100.5, 101, 103])
+    monkeypatch.setattr("ipu_optim.training.loop.time", types.SimpleNamespace(perf_counter=lambda: next(times)))
+    run(tmp_path, 3, trainer={"summary_interval": 1})
+    assert [entry["examples_per_second"] for entry in log(tmp_path, "train")] == [None, 16, 4]

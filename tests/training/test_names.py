@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from ipu_optim.state.variables import named
 from ipu_optim.training import Task, warm_start
 from ipu_optim.training.storage.checkpoints import Checkpoints
-from ipu_optim.training.storage.names import named, stored_names
+from ipu_optim.training.storage.names import stored_names
 from tests.released.storing import gone_on
 from tests.released.test_stored import ENVIRONMENTS, FIXTURES
 from tests.released.with_groups import runs

@@ -143,7 +143,20 @@ class Binding:
 
     @property
     def acts_between_epochs(self) -> bool:
-        return self._accumulates or bool(self._average_slot)
+        return self._accumulates or bool(self._average_slot) or bool(self._logged())
+
+    def _logged(self) -> dict[str, tf.Variable]:
+        """Those of the metrics that tell something under these options."""
+        metrics = self._step.counters.metrics
+        is_telling = {
+            "loss_scale": self.options.loss_scale is not None,
+            "skipped_steps": "consecutive_skipped_steps" in metrics,
+            "gradient_norm": "gradient_norm" in metrics,
+        }
+        return {name: metrics[name] for name in is_telling if is_telling[name]}
+
+    def logs(self) -> dict[str, float]:
+        return {name: read(variable).item() for name, variable in self._logged().items()}
 
     def apply_pending(self, strategy: tf.distribute.Strategy) -> None:
         """Make an update from the batches that have not filled a window."""

@@ -1,7 +1,7 @@
 """What Keras's models must do for the step, though Keras tells an optimizer nothing of them.
 
 `compile` makes the model known to its optimizer. `fit` is given a callback that comes before all others, to finish
-the last window, and to score and return any average.
+the last window, to score and return any average, and to add the optimizer's metrics to each epoch's logs.
 """
 
 from __future__ import annotations
@@ -42,6 +42,8 @@ class _AroundEpochs(_Callback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._end_epoch()
+        if logs is not None:  # Not after each batch, since an IPU copies all variables to the host to read one.
+            logs.update({**self._binding.logs(), **logs})
 
     def _end_epoch(self) -> None:
         """If a later callback stops the run by this epoch's scores, the weights stay as they were scored."""

@@ -57,9 +57,12 @@ class Optimizer(_Base):
 
     def _update_one_weight_at_a_time(self) -> NoReturn:
         raise TypeError(
-            "A wrapper that updates one weight at a time cannot drive this optimizer. Remove the wrapper, or "
-            "use_v2_gradient_accumulation_optimizer."
+            "A wrapper that updates one weight at a time cannot drive this optimizer. Remove the wrapper. If "
+            "set_gradient_accumulation_options has added it, leave use_v2_gradient_accumulation_optimizer at False."
         )
+
+    def _current_rate(self) -> tf.Tensor:
+        return self._binding.rate_at(self.iterations)
 
     def _build_for(self, weights: Sequence[Any]) -> None:
         self._binding.saved.build(weights)

@@ -101,11 +101,6 @@ def metric_variables(model: Any) -> list[tf.Variable]:
     return list({id(variable): variable for variable in found}.values())
 
 
-def steps_per_execution(model: Any) -> int:
-    count = model.steps_per_execution if IS_KERAS_3 else model._steps_per_execution
-    return 1 if count is None else int(count)
-
-
 def check_compiled(model: Any, method: str) -> None:
     if IS_KERAS_3:
         model._assert_compile_called(method)

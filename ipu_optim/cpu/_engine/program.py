@@ -98,6 +98,7 @@ def move_to_cpu(graph: tf.Graph) -> None:
 def configure(configuration: system.Configuration | None, behaviour: Behaviour) -> None:
     """Change the system. Graph-mode programs are usually built first, so they are bound again."""
     system.state.configuration, system.state.behaviour, system.state.has_run = configuration, behaviour, False
+    system.state.changes += 1
     for graph in {*_graphs, tf.compat.v1.get_default_graph()}:
         if not graph.finalized:
             with graph.as_default():

@@ -24,7 +24,7 @@ class Configuration(NamedTuple):
 
 
 @dataclass
-class _System:
+class System:
     configuration: Configuration | None = None
     behaviour: Behaviour = field(default_factory=Behaviour)
     generators: dict[int, Any] = field(default_factory=dict)
@@ -32,6 +32,8 @@ class _System:
     identical_replicas: bool = False
     has_run: bool = False
     """Whether a program has run eagerly since the system was configured."""
+    changes: int = 0
+    """How often it has been configured or seeded."""
     names: Iterator[int] = field(default_factory=itertools.count)
 
 
@@ -47,7 +49,7 @@ STRATEGY_ORDINAL = "_device_ordinal"
 EXTENDS_KERAS = "_ipu_optim_extends_keras"
 """The attribute in which ours says whether the Keras models that are made in its scope get Graphcore's methods."""
 
-state = _System()
+state = System()
 
 scoped_ordinal: contextvars.ContextVar[int | None] = contextvars.ContextVar("ipu_device", default=None)
 """The device that `ipu_scope` or `IPUStrategy` selects."""

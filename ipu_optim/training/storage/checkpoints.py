@@ -109,6 +109,14 @@ class Checkpoints:
         unreadable = [path for path in self.paths() if path not in self._records]  # Any of them may be the best.
         return self._first_whole([*unreadable, *ranked]) if ranked else None
 
+    def chosen(self, best: bool) -> Checkpoint:
+        """Read the best checkpoint or the newest, which must exist."""
+        checkpoint = self.best() if best else self.newest()
+        if checkpoint is None:
+            missing = "checkpoint with a validation score" if best and self.paths() else "checkpoint"
+            raise TrainingError(f"{self._folder.parent} has no {missing}. Give the folder of a run that has saved one.")
+        return checkpoint
+
     def read(self, name: str) -> Checkpoint | None:
         """Read the checkpoint in the folder of this name, unless it is damaged."""
         with contextlib.suppress(_Damaged):

@@ -1,4 +1,4 @@
-"""Writing a checkpoint's tensors in the formats that other programs read."""
+"""A checkpoint's tensors in the formats that other programs read."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from ipu_optim.training.errors import TrainingError
 from ipu_optim.training.storage.files import make_folder, written_whole
 
 Tensors = Mapping[str, np.ndarray]
+SUFFIXES = (".safetensors", ".npz")
 
 
 def write(path: Path, tensors: Tensors, step: int) -> None:
@@ -42,10 +43,27 @@ def _write_npz(path: Path, tensors: Tensors) -> None:
 def _as_safetensors(tensors: Tensors, step: int) -> bytes:
     """The format has no tensors of text, so those go into the metadata."""
     texts = {name: value.tolist() for name, value in tensors.items() if value.dtype.kind in "SO"}
-    metadata = {"step": str(step)}
+    metadata = {"format": "tf", "step": str(step)}  # Hugging Face's transformers insists on a format.
     if texts:
         metadata["strings"] = json.dumps(texts, default=lambda text: text.decode(errors="surrogateescape"))
     try:
         return safetensors.numpy.save({name: tensors[name] for name in tensors if name not in texts}, metadata)
     except safetensors.SafetensorError as error:
         raise TrainingError(f"safetensors cannot hold these weights ({error}). Write an .npz file.") from error
+
+
+def read(path: Path) -> dict[str, np.ndarray]:
+    """Undo `write`. An `.npz` file has float32 in the place of bfloat16."""
+    if path.suffix.lower() not in SUFFIXES:
+        raise TrainingError(f"{path} is no {' or '.join(SUFFIXES)} file. Give one that ipu-optim export wrote.")
+    try:
+        if path.suffix.lower() == ".npz":
+            with np.load(path, allow_pickle=False) as archive:
+                return {name: x.astype(object) if x.dtype.kind == "S" else x for name, x in archive.items()}
+        with safetensors.safe_open(str(path), "np") as file:
+            texts = json.loads((file.metadata() or {}).get("strings", "{}"))
+            as_bytes = np.vectorize(lambda text: text.encode(errors="surrogateescape"), [object])
+            names = file.keys()
+            return {**{name: file.get_tensor(name) for name in names}, **{k: as_bytes(v) for k, v in texts.items()}}
+    except (OSError, EOFError, ValueError, zipfile.BadZipFile, safetensors.SafetensorError) as error:
+        raise TrainingError(f"{path} cannot be read: {error}. Export or copy it again.") from error

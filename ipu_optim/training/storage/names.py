@@ -1,30 +1,15 @@
-"""The names of a model's weights, and finding them in a checkpoint that calls them otherwise."""
+"""Finding a model's weights in a checkpoint that calls them otherwise."""
 
 from __future__ import annotations
 
 import re
-from typing import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Callable, Collection, Mapping, Sequence
 
 import tensorflow as tf
 
 from ipu_optim.state import variables
 
 _Parts = Sequence[str]
-
-
-def named(
-    found: Iterable[tf.Variable], name_of: Callable[[tf.Variable], str] = variables.name_of
-) -> dict[str, tf.Variable]:
-    """Key variables by name. Those that share one are numbered in their order."""
-    result: dict[str, tf.Variable] = {}
-    for variable in found:
-        name = key = name_of(variable)
-        number = 0
-        while key in result:
-            number += 1
-            key = f"{name}_{number}"
-        result[key] = variable
-    return result
 
 
 def stored_names(weights: Mapping[str, tf.Variable], stored: Collection[str], order: Sequence[str]) -> dict[str, str]:
@@ -36,7 +21,7 @@ def stored_names(weights: Mapping[str, tf.Variable], stored: Collection[str], or
     if own.keys() <= set(stored):
         return own
     # Other programs, and earlier releases, store a Keras 3 weight by TensorFlow's name, which many may share.
-    by_tensorflow = list(named(weights.values(), variables.tensorflow_name_of))
+    by_tensorflow = list(variables.named(weights.values(), variables.tensorflow_name_of))
     left_out = {_unnumbered(name, stored)[0] for name in set(stored).difference(by_tensorflow)}
     if set(by_tensorflow) <= set(stored) and left_out.isdisjoint(by_tensorflow):
         return dict(zip(weights, by_tensorflow))

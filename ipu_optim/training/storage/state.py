@@ -120,6 +120,24 @@ def check_nothing_is_dropped(checkpoint: Checkpoint, function: OptimizerFunction
         raise refusal(checkpoint.path, problems, _NEW_FOLDER)
 
 
+def assignments(
+    source: object,
+    stored: Mapping[str, np.ndarray],
+    order: Sequence[str],
+    weights: Mapping[str, tf.Variable],
+    *,
+    takes_all: bool = False,
+) -> list[tuple[tf.Variable, np.ndarray]]:
+    """Pair each weight with its value among those of a run. If it `takes_all`, none of them may be left over."""
+    known = {name for name in stored if not _is_obsolete(name, weights)}
+    stored_as = stored_names(weights, known, order)
+    problems = [problem for name in weights if (problem := misfit(name, stored.get(stored_as[name]), weights[name]))]
+    problems += [f"{name} is only in the checkpoint" for name in sorted(known - set(stored_as.values())) if takes_all]
+    if problems:
+        raise refusal(source, problems, "Give the task the options that it was trained with.")
+    return [(weight, stored[stored_as[name]]) for name, weight in weights.items()]
+
+
 def names_in(keys: Iterable[str], record: Record, weights: Mapping[str, tf.Variable]) -> dict[str, str]:
     """Return the name that a run's checkpoint, which has these keys, stores each of the weights by."""
     stored = {key[len(WEIGHTS) :] for key in keys if key.startswith(WEIGHTS)}

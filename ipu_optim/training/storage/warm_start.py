@@ -17,14 +17,14 @@ from ipu_optim.factory import OptimizerFunction
 from ipu_optim.state.formats import foreign, trainer
 from ipu_optim.state.plan import Policy
 from ipu_optim.state.snapshot import Key, Raw, Value, Values
-from ipu_optim.state.variables import Writer, averages_of
+from ipu_optim.state.variables import Writer, averages_of, named
 from ipu_optim.step import moving_average
 from ipu_optim.step.grouping import group_of
 from ipu_optim.step.state import OptimizerState, state_of
 from ipu_optim.step.variables import is_supported
 from ipu_optim.training.errors import TrainingError
-from ipu_optim.training.storage import checkpoints, state
-from ipu_optim.training.storage.names import named, stored_names
+from ipu_optim.training.storage import checkpoints, exporting, state
+from ipu_optim.training.storage.names import stored_names
 
 _WEIGHTS_ALONE = "the weights alone (in a config, trainer.keep_moments: false)"
 
@@ -42,7 +42,8 @@ def warm_start(
     unless `first_step` says otherwise. In graph mode, call this after initializing the variables.
 
     Args:
-        checkpoint: A checkpoint's prefix, or a folder of checkpoints or a run folder for its newest.
+        checkpoint: A checkpoint's prefix, a folder of checkpoints or a run folder for its newest, or a
+            `.safetensors` or `.npz` file that `ipu-optim export` wrote.
         variables: They are found by their own names. A mapping gives other names, or paths such as `model/w`.
         optimizer_function: Takes the moments, if the checkpoint has any. Leave it out for the weights alone.
             Of a run that keeps an average of its weights, those are the averages.
@@ -70,6 +71,10 @@ def load(
     writer: Writer,
 ) -> None:
     """Do what `warm_start` does, and leave it to the first update to create the optimizer's variables."""
+    stale = [(slot, None) for weight in weights.values() for slot in averages_of(weight)]
+    if Path(checkpoint).suffix.lower() in exporting.SUFFIXES and not Path(checkpoint).is_dir():
+        writer.write([*stale, *state.assignments(checkpoint, exporting.read(Path(checkpoint)), (), weights)])
+        return
     prefix = _prefix(Path(checkpoint))
     try:
         with checkpoints.opened(prefix) as reader:
@@ -90,8 +95,7 @@ def load(
         raise
     except checkpoints.DAMAGE as error:
         raise TrainingError(f"The checkpoint {prefix} cannot be read: {error}") from error
-    stale = [] if optimizer else [(slot, None) for weight in weights.values() for slot in averages_of(weight)]
-    writer.write([*stale, *((weights[name], array) for name, array in arrays.items())])
+    writer.write([*([] if optimizer else stale), *((weights[name], array) for name, array in arrays.items())])
 
 
 def _as_scored(value: np.ndarray, slot: Value | None, name: str | None) -> np.ndarray:

@@ -15,6 +15,7 @@ from tests import harness
 
 tensorflow_python = importlib.import_module("tensorflow.python")
 NAME = "tensorflow.python.ipu"
+SITE = Path(__file__).with_name("site")
 _loaded = {}  # Its ops can be registered only once in a process.
 
 

@@ -7,6 +7,7 @@ from typing import Any, Callable, Iterator
 
 import tensorflow as tf
 
+from ipu_optim._compat.keras import steps_per_execution
 from ipu_optim.cpu import ipu_infeed_queue
 from ipu_optim.cpu._compat import keras_loops
 from ipu_optim.cpu._engine import watching
@@ -25,9 +26,7 @@ class Run:
     def __init__(self, model: Any, kind: str, **data: Any) -> None:
         self._model, self._kind, self._extension = model, kind, extension_of(model)
         checks.check_methods(model, kind)
-        self._data = IPUDataHandler(
-            **data, steps_per_execution=keras_loops.steps_per_execution(model), replication_factor=None
-        )
+        self._data = IPUDataHandler(**data, steps_per_execution=steps_per_execution(model), replication_factor=None)
         spec = self._data.element_spec
         building.build_for(model, spec, kind == TRAIN)
         listed = assignments.in_force(model)

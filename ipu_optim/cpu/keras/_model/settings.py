@@ -9,10 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any, Callable, Mapping
 
 from ipu_optim.cpu.gradient_accumulation import GradientAccumulationReductionMethod as Method
-from ipu_optim.cpu.ipu_infeed_queue import IPUInfeedQueue
-from ipu_optim.cpu.ipu_outfeed_queue import IPUOutfeedQueue
-from ipu_optim.cpu.ops.pipelining_ops import pipeline
-from ipu_optim.cpu.optimizers import GradientAccumulationOptimizerV2
 from ipu_optim.errors import suggest
 
 
@@ -34,17 +30,17 @@ _OWN = "Keras sets it itself. Remove it"
 _COUNT = "Give gradient_accumulation_steps_per_replica instead"
 _REDUCTION = "Give gradient_accumulation_reduction_method instead"
 _REDUCTIONS = dict.fromkeys(("reduction_method", "experimental_normalize_gradients"), _REDUCTION)
-_RESERVED: dict[Any, dict[str, str]] = {
-    pipeline: {
+_RESERVED: dict[str, dict[str, str]] = {
+    "pipeline": {
         "gradient_accumulation_count": _COUNT,
         **dict.fromkeys(("computational_stages", "repeat_count", "inputs", "optimizer_function"), _OWN),
         **dict.fromkeys(("infeed_queue", "outfeed_queue", "outfeed_loss", "outfeed_mask"), _OWN),
         "batch_serialization_iterations": "Keras does not support it. Remove it",
         **_REDUCTIONS,
     },
-    GradientAccumulationOptimizerV2: {"opt": _OWN, "num_mini_batches": _COUNT, **_REDUCTIONS},
-    IPUInfeedQueue: dict.fromkeys(("dataset", "infeed_spec", "element_spec"), _OWN),
-    IPUOutfeedQueue: dict.fromkeys(("outfeed_mode", "device_ordinal"), _OWN),
+    "GradientAccumulationOptimizerV2": {"opt": _OWN, "num_mini_batches": _COUNT, **_REDUCTIONS},
+    "IPUInfeedQueue": dict.fromkeys(("dataset", "infeed_spec", "element_spec"), _OWN),
+    "IPUOutfeedQueue": dict.fromkeys(("outfeed_mode", "device_ordinal"), _OWN),
 }
 _UNSAVED = ("pipelining_kwargs", "gradient_accumulation_optimizer_kwargs", "use_v2_gradient_accumulation_optimizer")
 
@@ -100,13 +96,14 @@ def checked_mapping(mapping: Any) -> list[int] | None:
 
 def checked_keywords(keywords: dict[str, Any], receiver: Callable[..., Any]) -> dict[str, Any]:
     """Refuse those that Keras keeps for itself. Like Graphcore's Keras, leave unknown ones until they are used."""
-    for name in keywords.keys() & _RESERVED[receiver]:
-        raise ValueError(f"{name} cannot be passed on to {receiver.__name__}. {_RESERVED[receiver][name]}.")
+    reserved = _RESERVED[receiver.__name__]
+    for name in keywords.keys() & reserved:
+        raise ValueError(f"{name} cannot be passed on to {receiver.__name__}. {reserved[name]}.")
     return keywords
 
 
 def known_keywords(keywords: Mapping[str, Any], receiver: Callable[..., Any], setter: str) -> Mapping[str, Any]:
-    known = inspect.signature(receiver).parameters.keys() - _RESERVED[receiver]
+    known = inspect.signature(receiver).parameters.keys() - _RESERVED[receiver.__name__]
     for name in keywords.keys() - known:
         raise TypeError(f"{setter} was given {name}, which {receiver.__name__} does not take.{suggest(name, known)}")
     return keywords

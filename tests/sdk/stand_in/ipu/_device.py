@@ -10,7 +10,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context, execute
 from tensorflow.python.ops import resource_variable_ops
 
-from . import _rules, config, utils
+from . import _poplar, _rules, config, utils
 from ._functions import called_by, live_ops
 from ._ops import payload_of
 
@@ -37,7 +37,11 @@ def launch(graph, arguments):
 
     def run(*arrays):
         with context.eager_mode():
-            device = _Device(graph)
+            device = _Device(graph, arrays)
+            if device.only_compiles:
+                zeros = [np.zeros(x.shape, x.dtype.as_numpy_dtype) for x in graph.outputs]
+                return [True, *zeros, *(np.zeros_like(arrays[i]) for i in handles)]
+            _poplar.log_run()
             copies = {i: [resource_variable_ops.ResourceVariable(arrays[i]) for _ in device.replicas] for i in handles}
             inputs = [
                 [copy.handle for copy in copies[i]] if i in handles else [tf.constant(array)] * len(device.replicas)
@@ -84,11 +88,13 @@ def _attributes(op):
 
 
 class _Device:
-    def __init__(self, graph):
+    def __init__(self, graph, arrays):
         (settings,) = config.get_ipu_config()
         if not hasattr(graph, "_replicas"):
             graph._replicas = _rules.check(graph, settings)
+            _poplar.compile_program(settings, arrays)
             log.programs.append(graph)
+        self.only_compiles = _poplar.only_compiles(settings)
         if graph._replicas > 1 and utils.running_on_ipu_model():
             _rules.refuse("Unimplemented", "The IPU Model cannot run replicas.")
         self.replicas = range(graph._replicas)

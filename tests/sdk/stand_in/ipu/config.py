@@ -16,6 +16,11 @@ class StochasticRoundingBehaviour(enum.Enum):
     REPLICA_IDENTICAL_ONLY = 2
 
 
+class DeviceConnectionType(enum.Enum):
+    ALWAYS = 0
+    PRE_COMPILE = 2
+
+
 class _Closed:
     def __setattr__(self, name, value):
         if name not in self.__dataclass_fields__:
@@ -49,7 +54,15 @@ class _Experimental(_Closed):
 
 
 @dataclass
+class _Connection(_Closed):
+    type: DeviceConnectionType = DeviceConnectionType.ALWAYS
+    version: str = ""
+    enable_remote_buffers: bool = False
+
+
+@dataclass
 class IPUConfig(_Closed):
+    device_connection: _Connection = field(default_factory=_Connection)
     auto_select_ipus: int = 0
     floating_point_behaviour: _FloatingPointBehaviour = field(default_factory=_FloatingPointBehaviour)
     io_tiles: _IoTiles = field(default_factory=_IoTiles)
@@ -58,13 +71,17 @@ class IPUConfig(_Closed):
     _process_count: int = 1
 
     def configure_ipu_system(self, device="cpu"):
-        global _configured
-        if self.auto_select_ipus > attachable_ipus:
-            raise tf.errors.ResourceExhaustedError(None, None, "Could not attach to any device with these IPUs.")
-        _configured = copy.deepcopy(self)
-        if self.floating_point_behaviour.set_all:
-            on = StochasticRoundingBehaviour.ON
-            _configured.floating_point_behaviour = _FloatingPointBehaviour(True, True, True, True, on)
+        configure_ipu_system(self, device)
+
+
+def configure_ipu_system(config, device="cpu"):
+    global _configured
+    if config.auto_select_ipus > attachable_ipus and config.device_connection.type is DeviceConnectionType.ALWAYS:
+        raise tf.errors.ResourceExhaustedError(None, None, "Could not attach to any device with these IPUs.")
+    _configured = copy.deepcopy(config)
+    if config.floating_point_behaviour.set_all:
+        on = StochasticRoundingBehaviour.ON
+        _configured.floating_point_behaviour = _FloatingPointBehaviour(True, True, True, True, on)
 
 
 def get_ipu_config(session=None):

@@ -1,5 +1,7 @@
 import os
 
+from .config import configure_ipu_system  # noqa: F401
+
 
 def running_on_ipu_model():
     return "--use_ipu_model" in os.environ.get("TF_POPLAR_FLAGS", "")
