@@ -96,6 +96,7 @@ CASES = [test_factories.SCHEDULED, test_factories.SUPPLIED, test_factories.STEPP
 
 
 @pytest.mark.representatives(1)
+@pytest.mark.usefixtures("no_compile_check")  # One of the cases keeps its state in bfloat16.
 @pytest.mark.parametrize("options", CASES, ids=["scheduled", "supplied", "stepped"])
 def test_every_option_gives_what_it_gives_in_float32(train, options):
     assert {field.name for field in dataclasses.fields(Options)} == {"global_step"}.union(*CASES)

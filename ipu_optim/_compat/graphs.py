@@ -59,4 +59,4 @@ def keep_alive(resource: object) -> None:
     """Let an object last as long as the functions that are being traced. They themselves hold only its handle."""
     for graph in enclosing_graphs():
         if graph.building_function:
-            vars(graph).setdefault("_ipu_optim_resources", []).append(resource)
+            graph._ipu_optim_resources = [*getattr(graph, "_ipu_optim_resources", ()), resource]

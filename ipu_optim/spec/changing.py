@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from dataclasses import dataclass
 from typing import Any, Callable, Mapping, Union
@@ -125,6 +126,9 @@ def call(function: Callable[[tf.Tensor], Any], step: tf.Tensor, key: str) -> tf.
     """Call a user's function with an integer step, or with a float if it does arithmetic like `0.1 * step`."""
     try:
         value = function(step)
+        if tf.is_tensor(value) and value.dtype == tf.float64:  # As from `1 / step`. An IPU has no float64.
+            with contextlib.suppress(TypeError, ValueError, tf.errors.InvalidArgumentError):
+                value = function(tf.cast(step, tf.float32))
     except (TypeError, tf.errors.InvalidArgumentError):
         try:
             value = function(tf.cast(step, tf.float32))

@@ -82,6 +82,19 @@ def an_own_write(x, w, _):
     return w.assign_add(x) + 0
 
 
+def own_writes_in_calls_and_branches(x, w, _):
+    read = tf.function(lambda: w * 2)
+    before = read()
+    tf.cond(total(w + 0) > 12, lambda: w.assign(-1.0) + 0, lambda: w.assign_sub(1.0) + 0)
+    tf.while_loop(lambda i: i < 2, lambda i: [i + 1 + 0 * tf.cast(total(w.assign_add(x)), tf.int32)], [0])
+    return before, read()
+
+
+def an_own_update(x, w, _):
+    tf.raw_ops.ResourceApplyGradientDescent(var=w.handle, alpha=1.0, delta=x)
+    return w + 0
+
+
 def a_write_in_a_branch_of_its_own(x, w, _):
     return tf.cond(x > 2, lambda: w.assign_add(1.0) + 0, lambda: w + 0)
 
@@ -100,8 +113,10 @@ SHARING = [
     groups_and_indices,
     a_lookup_with_a_shared_index,
     a_second_dequeue,
+    an_own_write,
+    own_writes_in_calls_and_branches,
 ]
-COPYING = [an_own_write, a_write_in_a_branch_of_its_own, an_index_in_a_branch_of_its_own]
+COPYING = [an_own_update, a_write_in_a_branch_of_its_own, an_index_in_a_branch_of_its_own]
 
 
 def results(body, mode):
@@ -113,7 +128,8 @@ def results(body, mode):
         return tf.nest.flatten(runner.read([w, outfeed.dequeue()]))
 
 
-@pytest.mark.representatives(1)
+@pytest.mark.representatives(2)
+@pytest.mark.usefixtures("no_compile_check")
 @pytest.mark.parametrize("body", SHARING + COPYING)
 def test_loops_give_what_copies_give(body, mode, copied, monkeypatch):
     found = results(body, mode)
@@ -170,10 +186,23 @@ def graph_size(body, replicas):
     return sum(1 + len(node.input) for function in library.function for node in function.node_def)
 
 
-def test_the_graph_does_not_grow_with_replicas_that_share():
-    assert graph_size(a_branch_that_writes, 2) == graph_size(a_branch_that_writes, 64)
+@pytest.mark.parametrize("body", [a_branch_that_writes, an_own_write])
+def test_the_graph_does_not_grow_with_replicas_that_need_no_copies(body):
+    assert graph_size(body, 2) == graph_size(body, 64)
+
+
+def test_own_values_last_from_run_to_run_until_the_host_assigns(mode, copied):
+    with Runner(mode) as runner:
+        w, infeed, outfeed = tf.Variable([0.0, 0.0], trainable=False), runner.infeed(np.float32([1, 10])), Outfeed()
+        body = lambda x: outfeed.enqueue(w.assign_add([x, -x]) + 0)  # noqa: E731
+        run = runner.compile(lambda: ipu.loops.repeat(1, body, [], infeed), 2)
+        run(), run()
+        assert runner.read(w).tolist() == [2, -2]
+        runner.read(w.assign([5.0, 0.0])), run()
+        assert runner.read(outfeed.dequeue())[..., 0].tolist() == [[1, 10], [2, 20], [6, 15]]
+    assert 2 not in copied
 
 
 def test_the_graph_grows_linearly_with_replicas_that_drift():
-    two, four, eight = (graph_size(an_own_write, replicas) for replicas in (2, 4, 8))
+    two, four, eight = (graph_size(an_own_update, replicas) for replicas in (2, 4, 8))
     assert eight - four == 2 * (four - two) > 0

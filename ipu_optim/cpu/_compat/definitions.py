@@ -115,6 +115,12 @@ def forget_placement_and_types(node: Any) -> None:
         node.ClearField("experimental_type")
 
 
+def forget_variable_shapes(function: Any) -> None:
+    """Let a function take variables of other shapes than those that it was traced with."""
+    for argument in (*function.signature.input_arg, *function.signature.output_arg):
+        argument.ClearField("handle_data")
+
+
 def is_compiled(node: Any) -> bool:
     """Whether a node calls a function with `jit_compile=True`."""
     return _COMPILED in node.attr and bool(node.attr[_COMPILED].b)

@@ -94,8 +94,10 @@ def bind(source: Source, terms: Terms) -> str:
     counts = counts if tf.resource in from_host else None
     check, variation = _Check(source.facts, terms), None
     shared: Library | None = library
+    specs = [_compat.variable_spec(tensor) for tensor in _compat.captured(traced)]
     if replicas > 1 or (between_processes and needs_keys):
-        variation = Variation(library, replicas)
+        small = [position for position, spec in enumerate(specs) if replica_state.is_stackable(spec)]
+        variation = Variation(library, replicas, small)
         maybe_by_keys = needs_keys and (variation.drifting or variation.joins_conditionally)
         by_data = Variation(source.library, replicas) if maybe_by_keys else variation
         check.warnings += _data_warnings(source, by_data, replicas) if replicas > 1 else []
@@ -110,11 +112,13 @@ def bind(source: Source, terms: Terms) -> str:
         def run(everyone: Sequence[tf.Tensor]) -> list[tf.Tensor]:
             return functions.call(library.main, everyone, traced.outputs)[0]
 
-        if shared or variation is None:
+        if variation is None or replicas == 1:
             return run(arguments)
-        specs = [_compat.variable_spec(tensor) for tensor in _compat.captured(traced)]
-        specs += [None] * (len(arguments) - len(specs))
-        return replica_state.call_with_copies(run, arguments, specs, replicas, variation.drifting)
+        if shared:
+            stacked = {position: spec for position, spec in enumerate(specs) if position in variation.stacked}
+            return replica_state.call_with_stacks(run, arguments, stacked, replicas)
+        all_specs = [*specs, *[None] * (len(arguments) - len(specs))]
+        return replica_state.call_with_copies(run, arguments, all_specs, replicas, variation.drifting)
 
     def entry(*arguments: tf.Tensor) -> list[tf.Tensor]:
         library.define(source.library)

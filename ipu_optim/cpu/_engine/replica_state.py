@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Collection, Sequence
+from functools import partial
+from typing import Any, Callable, Collection, Mapping, Sequence
 
 import tensorflow as tf
 
 from ipu_optim.cpu._engine import functions, system
+
+_MOST_STACKED = 2**12
 
 
 def hidden_variable(spec: tf.TensorSpec) -> tf.Tensor:
@@ -24,6 +27,39 @@ def read(handle: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
 
 def assign(handle: tf.Tensor, value: tf.Tensor) -> tf.Operation:
     return tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+
+
+def is_stackable(spec: tf.TensorSpec | None) -> bool:
+    """Each read of a stacked variable copies a row, so it must be small."""
+    return bool(spec and spec.shape.is_fully_defined() and 0 < spec.shape.num_elements() <= _MOST_STACKED)
+
+
+def call_with_stacks(
+    call: Callable[[list[tf.Tensor]], list[tf.Tensor]],
+    arguments: Sequence[tf.Tensor],
+    stacked: Mapping[int, tf.TensorSpec],
+    replicas: int,
+) -> list[tf.Tensor]:
+    """Call a function that takes, at these positions, variables with a row for each replica.
+
+    The rows last from run to run, until the host assigns to the variable, which stands for the first row.
+    """
+
+    def stack_of(handle: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
+        shape, value = [replicas, *spec.shape], read(handle, spec)
+        rows = hidden_variable(tf.TensorSpec(shape, spec.dtype))
+        _unless_same(value, rows, lambda: _first_row(rows, spec), lambda: [assign(rows, tf.broadcast_to(value, shape))])
+        return rows
+
+    given = [stack_of(each, stacked[place]) if place in stacked else each for place, each in enumerate(arguments)]
+    outputs = call(given)
+    for place, spec in stacked.items():
+        assign(arguments[place], _first_row(given[place], spec))
+    return outputs
+
+
+def _first_row(rows: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
+    return tf.raw_ops.ResourceGather(resource=rows, indices=0, dtype=spec.dtype)
 
 
 def call_with_copies(
@@ -47,7 +83,8 @@ def call_with_copies(
         columns.append([argument, *copies])
         if position in drifting:
             last_seen = hidden_variable(spec)
-            _broadcast_if_changed(read(argument, spec), copies, last_seen)
+            value = read(argument, spec)
+            _unless_same(value, last_seen, partial(read, last_seen, spec), partial(_broadcast, value, copies))
             afterwards.append((last_seen, argument, spec))
         else:
             _broadcast(read(argument, spec), copies)
@@ -60,15 +97,19 @@ def call_with_copies(
     return outputs
 
 
-def _broadcast(value: tf.Tensor, copies: Sequence[tf.Tensor]) -> tf.Tensor:
-    return functions.after([assign(copy, value) for copy in copies])
+def _broadcast(value: tf.Tensor, copies: Sequence[tf.Tensor]) -> list[tf.Operation]:
+    return [assign(copy, value) for copy in copies]
 
 
-def _broadcast_if_changed(value: tf.Tensor, copies: Sequence[tf.Tensor], last_seen: tf.Tensor) -> None:
+def _unless_same(
+    value: tf.Tensor, keeper: tf.Tensor, read_last: Callable[[], tf.Tensor], renew: Callable[[], list[tf.Operation]]
+) -> None:
+    """Run `renew`, unless the variable `keeper` shows that the last run has left this value."""
+
     def same() -> tf.Tensor:
-        last = read(last_seen, functions.spec_of(value))
+        last = read_last()
         both_nan = tf.not_equal(last, last) & tf.not_equal(value, value)
         return tf.reduce_all(tf.equal(last, value) | both_nan)
 
-    unchanged = tf.cond(tf.raw_ops.VarIsInitializedOp(resource=last_seen), same, lambda: tf.constant(False))
-    tf.cond(unchanged, lambda: tf.constant(True), lambda: _broadcast(value, copies))
+    unchanged = tf.cond(tf.raw_ops.VarIsInitializedOp(resource=keeper), same, lambda: tf.constant(False))
+    tf.cond(unchanged, lambda: tf.constant(True), lambda: functions.after(renew()))

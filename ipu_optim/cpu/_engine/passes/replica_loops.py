@@ -72,7 +72,9 @@ class _Loop:
             for value, dtype in operands:
                 if node_of(value) in self._members or value in taken:
                     continue
-                if node_of(value) in constants:
+                if node_of(value) in constants and markers.kind(constants[node_of(value)]) == markers.INDEX:
+                    taken[value] = self._index
+                elif node_of(value) in constants:
                     body.function.node_def.append(constants[node_of(value)])
                     taken[value] = value
                 else:

@@ -7,12 +7,14 @@ the program gives each value two labels, which answer two questions:
 - `_PER_REPLICA`: must the fallback compute it once for each replica? That decides how a program is replicated.
 
 They mostly go together. The shape of an infeed's element is computed per replica, but an IPU knows that it cannot vary.
+
+A small variable to which replicas write values of their own, such as a metric's, is stacked: it gets a row for each.
 """
 
 from __future__ import annotations
 
 import enum
-from typing import Any, FrozenSet, NamedTuple, Sequence, Tuple, Union
+from typing import Any, Collection, FrozenSet, NamedTuple, Sequence, Tuple, Union
 
 import tensorflow as tf
 
@@ -35,6 +37,13 @@ _PER_REPLICA: _Labels = frozenset(["per replica"])
 _RESOURCE = tf.resource.as_datatype_enum
 _CONTROL_FLOW = functions.CALLS + functions.LOOPS + functions.BRANCHES
 _WITH_NO_EFFECT = (*_CONTROL_FLOW, *functions.READS, "Assert", "VarHandleOp", "VarIsInitializedOp", "XlaLaunch")
+ROW_OPS = {
+    "ReadVariableOp": "ResourceGather",
+    "AssignVariableOp": "ResourceScatterUpdate",
+    "AssignAddVariableOp": "ResourceScatterAdd",
+    "AssignSubVariableOp": "ResourceScatterSub",
+}
+"""What may be done to a stacked variable, and the op that does so to one row."""
 _SHAPES = ("Shape", "ShapeN", "Size", "Rank", "VariableShape", "ZerosLike", "OnesLike", "OptionalHasValue")
 
 
@@ -47,6 +56,8 @@ class Plan(NamedTuple):
     values: set[str]
     """References to the values of which each replica has its own."""
     joint: dict[str, JointFlow]
+    row_accesses: set[str]
+    """Those of `nodes` that read or write a stacked variable."""
 
 
 class JointFlow(NamedTuple):
@@ -81,16 +92,18 @@ class _Node(NamedTuple):
 
 
 class Variation:
-    """The analysis of one program."""
+    """The analysis of one program. The variables among its arguments that are `stackable` may be stacked."""
 
-    def __init__(self, library: Library, replicas: int) -> None:
-        self._functions, self._replicas = library.functions, replicas
+    def __init__(self, library: Library, replicas: int, stackable: Collection[int] = ()) -> None:
+        self._functions, self._replicas, self._stackable = library.functions, replicas, frozenset(stackable)
         self._joins = Contains(library, op_kinds.joins_replicas)
         self._tells_apart = Contains(library, lambda node: _knows_replicas(node) or _acts_per_replica(node))
         self._needs_all = Contains(library, lambda node: _knows_replicas(node) or functions.is_write(node))
         self._nodes: dict[str, list[_Node]] = {}
         self.drifting: set[Variable] = set()
         """The variables to which replicas may write different values."""
+        self.stacked: set[Variable] = set()
+        """Those that get a row for each replica, unless the program `needs_copies`."""
         self.varying: set[tuple[str, str]] = set()
         """The nodes whose values may vary, by their function's name and their own."""
         self.joins_conditionally = False
@@ -99,8 +112,8 @@ class Variation:
         """Whether each replica must have variables of its own. Then `plan` does not apply."""
         count = len(library.functions[library.main].signature.input_arg)
         arguments, known = tuple(frozenset([position]) for position in range(count)), -1
-        while known < len(self.drifting):  # A variable may be read before the write that makes it drift.
-            known = len(self.drifting)
+        while known < len(self.drifting) + len(self.stacked):  # A read may come before the write that decides.
+            known = len(self.drifting) + len(self.stacked)
             self._walked: dict[tuple[str, tuple[_Labels, ...], bool], tuple[Plan, list[_Labels]]] = {}
             self.plan, _ = self._walk(library.main, arguments, False)
 
@@ -109,7 +122,7 @@ class Variation:
         key = name, tuple(arguments), uneven
         if key in self._walked:
             return self._walked[key]
-        function, plan = self._functions[name], Plan(name, set(), set(), {})
+        function, plan = self._functions[name], Plan(name, set(), set(), {}, set())
         if name not in self._nodes:
             self._nodes[name] = [self._describe(node) for node in editing.in_order(function)]
         by_value = dict(zip((argument.name for argument in function.signature.input_arg), arguments))
@@ -175,7 +188,16 @@ class Variation:
 
     def _placement(self, node: _Node, given: _Labels, plan: Plan) -> _Labels:
         """Say whether a node's results are per replica, and note in the plan if each replica runs it."""
-        per_replica = given >= _PER_REPLICA
+        per_replica, variables = given >= _PER_REPLICA, {label for label in given if not isinstance(label, str)}
+        if variables and node.op != "Identity":
+            fits = node.op in ROW_OPS and variables <= self._stackable
+            is_stacked = not self.stacked.isdisjoint(variables)
+            if fits and (is_stacked or (per_replica and node.role is _Role.WRITE)):
+                self.stacked |= variables
+                plan.nodes.add(node.name)
+                plan.row_accesses.add(node.name)
+                return _PER_REPLICA
+            self.needs_copies |= is_stacked
         self.needs_copies |= node.role is _Role.UNKNOWN or (node.role is _Role.WRITE and per_replica)
         if node.role is _Role.EACH or (node.role is _Role.FOLLOWS and per_replica):
             plan.nodes.add(node.name)
@@ -185,9 +207,10 @@ class Variation:
     def _control_flow(self, node: Any, operands: list[_Labels], uneven: bool, plan: Plan) -> list[_Labels]:
         choice, arguments, callees, results = self._callees(node, operands, uneven)
         self.joins_conditionally |= choice >= _VARIES and self._joins(node)
-        if not (any(_per_replica(operands)) or self._tells_apart(node)):
+        takes_rows = not all(map(self.stacked.isdisjoint, operands))
+        if not (any(_per_replica(operands)) or self._tells_apart(node) or takes_rows):
             return results
-        if not self._needs_all(node):
+        if not (self._needs_all(node) or takes_rows):
             plan.nodes.add(node.name)
             return [labels | _PER_REPLICA for labels in results]
         plan.joint[node.name] = JointFlow(_per_replica(arguments), _per_replica(results), callees)

@@ -1,7 +1,8 @@
 """Rewrites a program for replicas that share their variables, into one whose size does not depend on their number.
 
 A value of which each replica has its own becomes a list. The nodes that compute such values go into loops over the
-replicas, and all others run once. The program keeps its arguments, and gives the first replica's results.
+replicas, and all others run once. The program gives the first replica's results. It keeps its arguments, except that
+a stacked variable has one more axis.
 """
 
 from __future__ import annotations
@@ -11,10 +12,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from ipu_optim.cpu import _compat
 from ipu_optim.cpu._engine import functions, markers
 from ipu_optim.cpu._engine.passes import editing, op_kinds, replica_loops
 from ipu_optim.cpu._engine.passes.library import Library
-from ipu_optim.cpu._engine.passes.replica_variation import JointFlow, PerReplica, Plan
+from ipu_optim.cpu._engine.passes.replica_variation import ROW_OPS, JointFlow, PerReplica, Plan
 
 _LIST = tf.variant.as_datatype_enum
 
@@ -41,6 +43,7 @@ class _Function:
         """Return the name of a function that takes lists where the plan says, and gives them for these results."""
         function = self._editor.function
         self._let_shared_values_pass()
+        self._access_rows()
         for node in self._editor.nodes:
             if node.name in self._plan.joint:
                 self._carry_all(node, self._plan.joint[node.name])
@@ -78,6 +81,21 @@ class _Function:
         }
         if passed:
             self._editor.redirect(passed, self._editor.function.node_def)
+
+    def _access_rows(self) -> None:
+        editor = self._editor
+        _compat.forget_variable_shapes(editor.function)
+        if not self._plan.row_accesses:
+            return
+        index, renamed = editor.constant(0, tf.int32, name=markers.INDEX_NAME), {}
+        for node in (node for node in editor.nodes if node.name in self._plan.row_accesses):
+            dtype, node.op = tf.as_dtype(node.attr["dtype"].type), ROW_OPS[node.op]
+            node.input.insert(1, index)
+            node.ClearField("attr")
+            _compat.set_attributes(node, {"dtype": dtype, "Tindices": tf.int32})
+            renamed[f"{node.name}:value:0"] = f"{node.name}:output:0"
+        editor.redirect(renamed, editor.function.node_def)
+        self._lists = {renamed.get(value, value) for value in self._lists}
 
     def _carry_all(self, node: Any, flow: JointFlow) -> None:
         arguments, results = flow.arguments, flow.results
