@@ -10,7 +10,7 @@ import click
 from benchmarks import report
 from benchmarks.timing import Effort, Table
 
-SECTIONS = ("update", "pipeline", "keras_fit", "factory", "startup", "growth", "sweep", "float16", "cost")
+SECTIONS = ("update", "pipeline", "keras_fit", "factory", "startup", "growth", "float16", "cost")
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})

@@ -67,7 +67,6 @@ def pipeline(
     arguments: Callable[[Sequence[tf.Variable]], Mapping[str, Any]],
     dtype: str = "float32",
     replicas: int = 1,
-    schedule: str = "Grouped",
     session: bool = False,
 ) -> Contestant:
     """Train in two stages. `arguments` takes the weights, and returns those of `pipeline()` for the optimizer."""
@@ -77,20 +76,15 @@ def pipeline(
 
     def build() -> tuple[Program, Sequence[tf.Variable]]:
         weights = [tf.Variable(weight.astype(dtype)) for weight in work.weights]
-        split = len(weights) // 4 * 2
         infeed = ipu.ipu_infeed_queue.IPUInfeedQueue(work.dataset())
         outfeed = ipu.ipu_outfeed_queue.IPUOutfeedQueue(
             ipu.ipu_outfeed_queue.IPUOutfeedMode["ALL" if session else "LAST"]
         )
         feeds.extend([infeed.initializer, outfeed])  # In eager mode, reading the initializer starts the queue.
-        stages = [
-            lambda x, labels: (workloads.dense_layers(tf.cast(x, dtype), weights[:split], last=False), labels),
-            lambda x, labels: workloads.cross_entropy(workloads.dense_layers(x, weights[split:], last=True), labels),
-        ]
+        stages = workloads.two_stages(weights)
         options = {
             "gradient_accumulation_count": work.count,
             "repeat_count": work.updates,
-            "pipeline_schedule": ipu.pipelining_ops.PipelineSchedule[schedule],
             **arguments(weights),
         }
         return lambda: ipu.pipelining_ops.pipeline(

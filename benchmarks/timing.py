@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import importlib
-import json
 import math
-import subprocess
-import sys
-import time
+import os
 from pathlib import Path
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
 from unittest import mock
@@ -15,6 +11,8 @@ from unittest import mock
 import numpy as np
 
 from ipu_optim import backend
+from ipu_optim.benchmarking import processes
+from ipu_optim.benchmarking.timing import spread, timed
 
 _TURN_SECONDS = 0.12
 
@@ -46,12 +44,6 @@ class Unavailable(Exception):
 
 class Disagreement(Exception):
     """Contestants did different work, so their times cannot be compared."""
-
-
-def timed(function: Callable[[], Any]) -> tuple[float, Any]:
-    start = time.perf_counter()
-    result = function()
-    return time.perf_counter() - start, result
 
 
 def race(
@@ -108,10 +100,9 @@ def with_setting(module: Any, name: str, value: Any, build: Callable[[], Contest
 
 def summary(seconds: np.ndarray, baseline: np.ndarray) -> dict[str, Any]:
     """Describe one contestant's times. Its ratio is the median of those within each round."""
-    low, median, high = np.percentile(seconds, [25, 50, 75])
     return {
-        "median_ms": 1e3 * median,
-        "spread": (high - low) / median,
+        "median_ms": 1e3 * float(np.median(seconds)),
+        "spread": spread(seconds),
         "ratio": float(np.median(seconds / baseline)),
         "samples_ms": (1e3 * seconds).tolist(),
     }
@@ -142,12 +133,9 @@ def in_new_process(function: Callable[..., Any], **arguments: Any) -> Any:
     from ipu_optim import ipu
 
     ipu.config.reset_ipu_configuration()  # Only one process can hold an IPU.
-    command = [sys.executable, "-m", __name__, function.__module__, function.__name__, json.dumps(arguments)]
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise RuntimeError(f"{function.__name__}({arguments}) failed:\n{done.stderr[-3000:]}")
-    return json.loads(done.stdout.splitlines()[-1])
-
-
-if __name__ == "__main__":
-    print(json.dumps(getattr(importlib.import_module(sys.argv[1]), sys.argv[2])(**json.loads(sys.argv[3]))))
+    name, root = f"{function.__module__}:{function.__name__}", str(Path(__file__).parents[1])
+    path = os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")]))
+    outcome = processes.call(name, arguments, environment={"PYTHONPATH": path})
+    if outcome.failure:
+        raise RuntimeError(f"{name}({arguments}) failed:\n{outcome.output[-3000:]}")
+    return outcome.result

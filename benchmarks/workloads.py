@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 import tensorflow as tf
+
+from ipu_optim.training import Task
 
 RATE, BETA1, BETA2 = 1e-3, 0.9, 0.999
 OURS = "ipu_optim"
@@ -95,3 +97,18 @@ def dense_layers(x: tf.Tensor, weights: Sequence[tf.Variable], last: bool) -> tf
 
 def cross_entropy(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
     return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, tf.cast(logits, tf.float32)))
+
+
+def mlp_task(dtype: str = "float32", batch_size: int = 32) -> Task:
+    """Return the MLP for the trainer, which `sweep.yaml` names."""
+    work = mlp(smoke=False)
+    weights = [tf.Variable(weight.astype(dtype)) for weight in work.weights]
+    return Task(two_stages(weights), (work.features, work.labels), batch_size)
+
+
+def two_stages(weights: Sequence[tf.Variable]) -> list[Callable[..., Any]]:
+    split = len(weights) // 4 * 2
+    return [
+        lambda x, labels: (dense_layers(tf.cast(x, weights[0].dtype), weights[:split], last=False), labels),
+        lambda x, labels: cross_entropy(dense_layers(x, weights[split:], last=True), labels),
+    ]

@@ -10,7 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from benchmarks import device, workloads
-from benchmarks.timing import Effort, Table, Unavailable, in_new_process, summary, timed
+from benchmarks.timing import Effort, Table, Unavailable, in_new_process, summary
+from ipu_optim.benchmarking.timing import timed
 
 _BASE = {"layers": 4, "width": 256, "count": 4, "updates": 2, "replicas": 1}
 _CASES = {

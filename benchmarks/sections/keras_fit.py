@@ -17,10 +17,10 @@ keras = tf.keras
 def run(effort: Effort) -> Iterator[Table]:
     work = workloads.mlp(effort.smoke, updates=32)
     builders = {
-        "accumulating, Keras's Adam": functools.partial(_on_the_device, work, stages=False, factory=False),
-        "accumulating, a factory": functools.partial(_on_the_device, work, stages=False, factory=True),
-        "two stages, Keras's Adam": functools.partial(_on_the_device, work, stages=True, factory=False),
-        "two stages, a factory": functools.partial(_on_the_device, work, stages=True, factory=True),
+        "accumulating, Keras's Adam": functools.partial(on_the_device, work, stages=False, factory=False),
+        "accumulating, a factory": functools.partial(on_the_device, work, stages=False, factory=True),
+        "two stages, Keras's Adam": functools.partial(on_the_device, work, stages=True, factory=False),
+        "two stages, a factory": functools.partial(on_the_device, work, stages=True, factory=True),
         "stock Keras 3": functools.partial(_stock, work, jit_compile=False),
         "stock Keras 3, XLA": functools.partial(_stock, work, jit_compile=True),
     }
@@ -50,8 +50,10 @@ def _fit(model: Any, optimizer: Any, work: workloads.Training, **options: Any) -
     return functools.partial(model.fit, work.dataset(), steps_per_epoch=steps, shuffle=False, verbose=0)
 
 
-def _on_the_device(work: workloads.Training, stages: bool, factory: bool) -> Contestant:
-    ipus = 2 if stages else 1
+def on_the_device(
+    work: workloads.Training, stages: bool, factory: bool, replicas: int = 1, **options: Any
+) -> Contestant:
+    ipus = replicas * (2 if stages else 1)
     device.configure(ipus)
     with ipu_optim.ipu.ipu_strategy.IPUStrategy().scope():
         model = _model(work)
@@ -61,7 +63,9 @@ def _on_the_device(work: workloads.Training, stages: bool, factory: bool) -> Con
         setter(work.count, gradient_accumulation_reduction_method="sum" if factory else "mean")
         ours = ipu_optim.adam(workloads.RATE, epsilon=work.epsilon)
         optimizer = ours.keras_optimizer() if factory else keras.optimizers.Adam(workloads.RATE, epsilon=work.epsilon)
-        return Contestant(_fit(model, optimizer, work), model.get_weights, ipus, lambda: device.configure(ipus))
+        return Contestant(
+            _fit(model, optimizer, work, **options), model.get_weights, ipus, lambda: device.configure(ipus)
+        )
 
 
 def _stock(work: workloads.Training, jit_compile: bool) -> Contestant:

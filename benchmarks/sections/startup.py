@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping
 
 import numpy as np
 
 import ipu_optim
 from benchmarks import by_hand, device, peers, workloads
-from benchmarks.timing import Effort, Table, Unavailable, in_new_process, summary, timed
+from benchmarks.sections import keras_fit
+from benchmarks.timing import Effort, Table, Unavailable, in_new_process, summary
+from ipu_optim.benchmarking.timing import timed
 
 _BY_HAND = "hand-written loop"
 _UPDATES = 2
@@ -33,6 +35,17 @@ def first_run(name: str, smoke: bool, variables: int = 0, replicas: int = 1) -> 
         return str(reason)
 
 
+def first_fit(replicas: int, smoke: bool) -> float | str:
+    """The same for a pipelined Keras model of 10 variables, with a metric."""
+    work = workloads.training([64] * (3 if smoke else 6), 8, 4, _UPDATES, replicas)
+    ipu_optim.available(), ipu_optim.backend()
+    try:
+        build = partial(keras_fit.on_the_device, work, stages=True, factory=True, replicas=replicas)
+        return timed(lambda: build(metrics=["accuracy"]).run())[0]
+    except Unavailable as reason:
+        return str(reason)
+
+
 def run(effort: Effort) -> Iterator[Table]:
     names = [workloads.OURS, _BY_HAND, *["Keras 3"] * effort.peers]
     yield _compare("the MLP", {name: {"name": name} for name in names}, effort)
@@ -40,14 +53,18 @@ def run(effort: Effort) -> Iterator[Table]:
     yield _compare("200 variables", {name: {"name": name, "variables": 200} for name in names}, effort)
     cases = {f"{count} replicas": {"name": workloads.OURS, "variables": 10, "replicas": count} for count in (2, 32)}
     yield _compare("10 variables", cases, effort)
+    cases = {f"{count} replicas": {"replicas": count} for count in (2, 16)}
+    yield _compare("a Keras model with a metric", cases, effort, first_fit)
 
 
-def _compare(title: str, cases: Mapping[str, Mapping[str, Any]], effort: Effort) -> Table:
+def _compare(
+    title: str, cases: Mapping[str, Mapping[str, Any]], effort: Effort, measure: Callable[..., Any] = first_run
+) -> Table:
     seconds: dict[str, list[float]] = {name: [] for name in cases}
     notes = [f"Each time is from a new process, and covers building, tracing, compiling and {_UPDATES} updates."]
     for _ in range(1 if effort.smoke else max(effort.rounds // 3, 2)):
         for name in list(seconds):
-            result = in_new_process(first_run, smoke=effort.smoke, **cases[name])
+            result = in_new_process(measure, smoke=effort.smoke, **cases[name])
             if isinstance(result, str):
                 notes.append(f"Left out: {name}, since {result}.")
                 del seconds[name]

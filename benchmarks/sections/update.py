@@ -10,8 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 import ipu_optim
-from benchmarks import by_hand, device, peers, report, workloads
+from benchmarks import by_hand, device, peers, workloads
 from benchmarks.timing import Contestant, Effort, Table, race
+from ipu_optim.benchmarking import reporting
 
 
 def ours(work: workloads.Update, on_backend: bool = True) -> Contestant:
@@ -27,7 +28,7 @@ def ours(work: workloads.Update, on_backend: bool = True) -> Contestant:
 
 def memory_traffic(work: workloads.Update) -> Contestant:
     """Only move the bytes that any such update must: read the gradient twice, and rewrite the weight, `m` and `v`."""
-    cores = report.cores()
+    cores = reporting.cores()
     size, pool = sum(weight.size for weight in work.weights) // cores, ThreadPoolExecutor(cores)
     shares = [[np.ones(size, np.float32) for _ in range(4)] for _ in range(cores)]
 

@@ -91,14 +91,15 @@ def watch_owners() -> None:
     """Start to watch the classes of each Keras that has been imported."""
     layers = [getattr(sys.modules.get(name), "Layer", None) for name in _LAYER_MODULES]
     unwatched: set[Any] = {_keras_3_variable(), *layers} - {None, *_watched}
+    classes = list(unwatched)
+    for each in classes:
+        classes += each.__subclasses__()
     for cls in unwatched:
         _note_new_instances(cls)
         cls.__del__ = _leave_notes
-        classes = [cls]
-        for each in classes:
-            classes += each.__subclasses__()
-        # Not gc.get_objects(): holding a tuple that another thread is still building makes that thread fail.
-        found = gc.get_referrers(cls.__mro__, *classes)
+    # Not gc.get_objects(): holding a tuple that another thread is still building makes that thread fail.
+    found = gc.get_referrers(*(cls.__mro__ for cls in unwatched), *classes) if unwatched else []
+    for cls in unwatched:
         for owners in _living, _unread:
             owners.update((id(each), each) for each in found if issubclass(type(each), cls))
         _watched[cls] = not any(each is cls for each in found)  # A class that is younger than the freeze hides none.

@@ -10,7 +10,9 @@ from click.testing import CliRunner
 from benchmarks import __main__, by_hand, emitted, timing, workloads
 from benchmarks.sections import cost, growth, startup
 from ipu_optim import adam
+from ipu_optim.training import train
 from tests.sdk import stand_in
+from tests.shared import ROOT
 
 SMOKE = timing.Effort(rounds=2, peers=False, smoke=True)
 
@@ -38,9 +40,9 @@ def test_keras_fit(tmp_path):
 @pytest.mark.slow
 def test_on_the_stand_in(sdk, tmp_path, monkeypatch):
     monkeypatch.setattr(sdk.config, "attachable_ipus", 2)
-    results = run(tmp_path, "update", "factory", "sweep", "--no-peers")
-    assert results["backend"] == "ipu" and len(results["tables"]) == 8
-    assert "Left out: 2, since 4 IPUs cannot be attached." in (tmp_path / "results.md").read_text()
+    results = run(tmp_path, "update", "factory", "--no-peers")
+    assert results["backend"] == "ipu" and len(results["tables"]) == 3
+    assert startup.first_run(workloads.OURS, True, 10, replicas=2) == "4 IPUs cannot be attached"
 
 
 def test_with_no_feature_on_a_factory_adds_no_op_and_no_state_to_a_hand_written_function():
@@ -59,7 +61,7 @@ def test_the_sections_that_use_new_processes(monkeypatch):
     assert base["graph_nodes"] == more_micro_batches["graph_nodes"] > 100
     monkeypatch.setattr(startup, "in_new_process", lambda function, **arguments: function(**arguments))
     timed = [[row["median_ms"] > 0 for row in table.rows] for table in startup.run(SMOKE)]
-    assert timed == [[True] * 2, [True] * 3, [True] * 2]
+    assert timed == [[True] * 2, [True] * 3, [True] * 2, [True] * 2]
 
 
 @pytest.mark.slow
@@ -97,3 +99,15 @@ def test_contestants_take_turns():
     builders = {name: lambda name=name: timing.Contestant(lambda: order.append(name), list) for name in "ab"}
     timing.race("Order", builders, SMOKE, initial=None)
     assert "".join(order) == "ab" + "aabb" + "bbaa"
+
+
+@pytest.mark.slow
+def test_the_sweeps_config_trains_in_both_precisions(tmp_path):
+    source, settings = ROOT / "benchmarks/sweep.yaml", ["task.batch_size=2", "loss_scale=1024", "epsilon=1e-4"]
+    full, half = (
+        train(
+            source, run_dir=tmp_path / dtype, steps=1, settings=[*settings, f"task.dtype={dtype}"], quiet=True
+        ).weights
+        for dtype in ("float32", "float16")
+    )
+    assert all(half[name].dtype == np.float16 and np.allclose(half[name], full[name], atol=3e-3) for name in full)

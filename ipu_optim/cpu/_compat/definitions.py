@@ -135,6 +135,11 @@ def casts_float16_slowly() -> bool:
     return tuple(map(int, tf.__version__.split(".")[:2])) < (2, 15)
 
 
+def never_frees_whole_loops() -> bool:
+    """Whether a loop that runs as one op would keep its functions until the process ends. A session frees its own."""
+    return tf.__version__.startswith("2.6.") and root_graph() is None
+
+
 def has_xla() -> bool:
     """Whether XLA can compile for the CPU, and ops will run there. Builds for other systems may lack it."""
     return sys.platform == "linux" and not tf.config.list_physical_devices("GPU")

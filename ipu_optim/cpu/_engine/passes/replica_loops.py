@@ -131,7 +131,8 @@ class _Loop:
         callees = {"cond": _compat.NameAttrList(name=condition.name), "body": _compat.NameAttrList(name=body.name)}
         loop = outer.add(op, [*inputs, *dict.fromkeys(self._waits)], T=list(dtypes), parallel_iterations=1, **callees)
         loop = node_of(loop)
-        if any(map(_reads_variables, self._members.values())):  # They may be on a parameter server.
+        # Variables may be on a parameter server.
+        if any(map(_reads_variables, self._members.values())) or _compat.never_frees_whole_loops():
             function.node_def[-1].attr[_compat.LOWERING].b = True
         else:  # A loop that stays one op runs on one device. TensorFlow prepares it in half the time.
             function.node_def[-1].device = "/device:CPU:0"
