@@ -44,10 +44,10 @@ def _model(work: workloads.Training) -> Any:
     return model
 
 
-def _fit(model: Any, optimizer: Any, work: workloads.Training, **options: Any) -> Any:
+def _fit(model: Any, optimizer: Any, work: workloads.Training, replicas: int = 1, **options: Any) -> Any:
     steps, loss = work.count * work.updates, keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(optimizer, loss, steps_per_execution=steps, **options)
-    return functools.partial(model.fit, work.dataset(), steps_per_epoch=steps, shuffle=False, verbose=0)
+    return functools.partial(model.fit, work.dataset(), steps_per_epoch=steps * replicas, shuffle=False, verbose=0)
 
 
 def on_the_device(
@@ -64,7 +64,7 @@ def on_the_device(
         ours = ipu_optim.adam(workloads.RATE, epsilon=work.epsilon)
         optimizer = ours.keras_optimizer() if factory else keras.optimizers.Adam(workloads.RATE, epsilon=work.epsilon)
         return Contestant(
-            _fit(model, optimizer, work, **options), model.get_weights, ipus, lambda: device.configure(ipus)
+            _fit(model, optimizer, work, replicas, **options), model.get_weights, ipus, lambda: device.configure(ipus)
         )
 
 

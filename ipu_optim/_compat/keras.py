@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -78,6 +78,16 @@ def intercept_models(method: str, handler: Callable[..., Any]) -> None:
     base = next(cls for cls in keras.Model.__mro__ if method in vars(cls)) if method == "compile" else keras.Model
     for cls in [base, *(cls for cls in in_graph_mode if method in vars(cls))]:
         intercept(cls, method, functools.partial(handler, inspect.signature(getattr(cls, method))))
+
+
+def fit_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Name the arguments of a call of `fit`. In Graphcore's Keras that has the signature `(*args, **kwargs)`."""
+    names = (
+        "x y batch_size epochs verbose callbacks validation_split validation_data shuffle class_weight sample_weight "
+        "initial_epoch steps_per_epoch validation_steps validation_batch_size validation_freq max_queue_size workers "
+        "use_multiprocessing"
+    )
+    return dict(**dict(zip(names.split(), args)), **kwargs)
 
 
 def session() -> Any:

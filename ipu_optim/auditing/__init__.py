@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from ipu_optim import _compat, schema
-from ipu_optim.auditing import capture, findings
+from ipu_optim.auditing import capture, findings, sampling
 from ipu_optim.auditing.fitting import rounded
 from ipu_optim.auditing.identifying import Candidate, Experiments, patterns_for
 from ipu_optim.auditing.probe import Probe, Trial
@@ -79,6 +79,20 @@ def _audited(recipe: Recipe, against: Spec | None) -> Audit:
     if factory and not recipe.is_pipeline and recipe.count == 1:  # It accumulates by itself.
         recipe = dataclasses.replace(recipe, count=factory.options.gradient_accumulation_count or 1)
     probe = _probe(recipe)
+    chosen = sampling.stand_ins(probe)
+    if chosen and sampling.holds_for_all(against.to_config() if against else {}, probe.names, chosen):
+        with contextlib.suppress(ConfigError):  # The optimizer may count on having all weights.
+            few = dataclasses.replace(recipe, weights=[recipe.weights[number] for number in sorted(set(chosen))])
+            probe.reset()
+            found = _examined(_probe(few), against)
+            is_whole = all(finding.kind != "never_updated" for finding in found.findings)
+            if is_whole and sampling.holds_for_all(found.config or found.nearest or {}, probe.names, chosen):
+                return dataclasses.replace(found, setting={**found.setting, "weights": len(probe.names)})
+    return _examined(probe, against)
+
+
+def _examined(probe: Probe, against: Spec | None) -> Audit:
+    recipe, factory = probe.recipe, probe.recipe.factory()
     experiments = Experiments(probe)
     found = list(findings.findings(probe, experiments))
     splits = [
@@ -112,7 +126,7 @@ def _audited(recipe: Recipe, against: Spec | None) -> Audit:
         apart += _options_that_differ(config or nearest or {}, against) if difference else []
         equivalent = not apart
     multiple = _multiple(probe, seen)
-    probe.run(Trial(np.zeros((0, probe.size))))  # In eager mode its counters are the program's own. Put them back.
+    probe.reset()  # In eager mode its counters are the program's own. Put them back.
     return Audit(
         found,
         config,

@@ -11,6 +11,8 @@ from ipu_optim.auditing.formulas import FRACTIONS, Formula, Numbers, State
 CLOSE = 1e-4
 """The relative error within which two float32 computations count as the same."""
 SIZES = 10.0 ** np.arange(-30, 12.1, 1.0)
+_LEAST_DISTANCE = 1e-6
+"""A fraction that is nearer to 1 has hardly any digits in float32."""
 _USUAL_FRACTIONS = (0.5, 0.8, 0.9, 0.95, 0.99, 0.999, 0.9999)
 
 
@@ -111,7 +113,10 @@ def _descended(errors: Callable[[Numbers], np.ndarray], numbers: Numbers, free: 
     def moved(by: np.ndarray) -> Numbers:
         factors = dict(zip(free, np.exp(np.clip(by, -2, 2))))
         distances = {n: (1 - numbers[n] if n in FRACTIONS else numbers[n]) * factors[n] for n in free}
-        return {**numbers, **{n: 1 - min(x, 1.0) if n in FRACTIONS else x for n, x in distances.items()}}
+        return {
+            **numbers,
+            **{n: 1 - min(max(x, _LEAST_DISTANCE), 1.0) if n in FRACTIONS else x for n, x in distances.items()},
+        }
 
     current, damping = errors(numbers), 1e-6
     for _ in range(25 if free else 0):

@@ -19,6 +19,7 @@ from ipu_optim.step.variables import name_of
 v1 = tf.compat.v1
 _MOST_MICRO_BATCHES = 8
 _STAND_IN_COUNT = 4
+MANY_WEIGHTS = 48
 
 
 class Trial(NamedTuple):
@@ -87,7 +88,7 @@ class Probe:
         weights = np.float32(np.broadcast_to(trial.weights, self.size))
         shares = np.float32(np.broadcast_to(trial.shares, (self.count, self.recipe.replicas))).ravel()
         is_idle = np.array([bool(name) for name in self._counter_names], bool) & (self._increments == 0)
-        self._reset()
+        self.reset()
         changes = []
         for number, gradient in enumerate(trial.gradients.astype(np.float32)):
             step = trial.start + number
@@ -101,7 +102,7 @@ class Probe:
 
     def _counted(self, steps: int) -> np.ndarray:
         """Return the counters after so many updates, with no part of ours in them."""
-        self._reset()
+        self.reset()
         for _ in range(steps):
             zeros, ones = np.zeros(self.size, np.float32), np.ones(self.count * self.recipe.replicas, np.float32)
             self._prepare(zeros, zeros + 1e-3, ones, np.zeros(len(self._counters), np.int64), np.ones(len(self.fed)))
@@ -165,7 +166,7 @@ class Probe:
             for handle, value in zip(state, first):
                 tf.raw_ops.AssignVariableOp(resource=handle, value=tf.constant(value))
 
-        self._reset = self._callable(reset)
+        self.reset = self._callable(reset)
 
     def _carry_collections_over(self, transplanter: Transplanter) -> None:
         """A function may find its step, or the weights that it decays, in the graph's collections."""
@@ -216,7 +217,9 @@ class Probe:
             self._update = tf.function(lambda: [on_the_device()][:0], autograph=False).get_concrete_function()
             return [handle for handle in self._update.captured_inputs if handle.dtype == tf.resource]
         update = tf.group(on_the_device())
-        self._session = v1.Session()
+        config = v1.ConfigProto()  # Optimizing a large graph would take longer than all of its runs.
+        config.graph_options.rewrite_options.disable_meta_optimizer = len(self._weights) >= MANY_WEIGHTS
+        self._session = v1.Session(config=config)
         self._session.run([v1.global_variables_initializer(), v1.local_variables_initializer(), infeed.initializer])
         self._update = lambda: self._session.run(update)
         return [variable.handle for variable in (*v1.global_variables(), *v1.local_variables())]

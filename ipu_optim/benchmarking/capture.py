@@ -20,6 +20,7 @@ from typing_extensions import Protocol
 
 from ipu_optim import _compat
 from ipu_optim._compat.intercepting import intercept
+from ipu_optim._compat.keras import fit_arguments
 from ipu_optim.backend import api, backend
 from ipu_optim.benchmarking import feeds
 from ipu_optim.device import replication
@@ -135,7 +136,7 @@ class Capture:
             dataset,
             given.get("outfeed_queue"),
         )
-        return self.building(lambda: (self._note(pipeline), proceed(*bound.args, **bound.kwargs))[1])
+        return self.building(self._noted, pipeline, functools.partial(proceed, *bound.args, **bound.kwargs))
 
     def building(self, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
         """Time a call in which a pipeline may be traced, and note that on the ops which the call returns."""
@@ -155,7 +156,7 @@ class Capture:
         if pipeline is None or self._is_taken:
             return run()
         if not tf.executing_eagerly():
-            return self.building(lambda: (self._note(pipeline), run())[1])
+            return self.building(self._noted, pipeline, run)
         self._is_taken, self.latest = True, pipeline
         self.tool.take_run(run, pipeline, None)
 
@@ -169,15 +170,14 @@ class Capture:
         return run()
 
     def fitting(self, proceed: Proceed, model: Any, *args: Any, **kwargs: Any) -> Any:
-        arguments = dict(inspect.signature(tf.keras.Model.fit).bind(model, *args, **kwargs).arguments)
-        del arguments["self"]
         self._is_taken, self.latest = True, None
         self._ordinal = getattr(model.distribute_strategy, "_device_ordinal", 0)
-        self.tool.take_fit(functools.partial(proceed, model), model, arguments)
+        self.tool.take_fit(functools.partial(proceed, model), model, fit_arguments(args, kwargs))
 
-    def _note(self, pipeline: Pipeline) -> None:
+    def _noted(self, pipeline: Pipeline, trace: Callable[[], Any]) -> Any:
         self.latest, self._sightings = pipeline, self._sightings + 1
         self._holders.update((graph, pipeline) for graph in _compat.enclosing_graphs() if graph.building_function)
+        return trace()
 
 
 def _serial(arguments: dict[str, Any]) -> int:

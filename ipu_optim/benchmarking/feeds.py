@@ -19,9 +19,10 @@ _SECONDS_ALONE, _SECONDS_PER_RUN = 1.0, 0.1
 
 def batch_size_of(element: Any) -> int:
     """Return the length that most of a micro-batch's tensors have in their first axis. Scalars are one example."""
-    shapes = [tf.TensorShape(each.shape) for each in tf.nest.flatten(element) if hasattr(each, "shape")]
-    lengths = collections.Counter(shape.as_list()[0] for shape in shapes if shape.rank)
-    return int(lengths.most_common(1)[0][0] or 1) if lengths else 1
+    tensors = [each for each in tf.nest.flatten(element) if hasattr(each, "shape") and tf.TensorShape(each.shape).rank]
+    data = [each for each in tensors if (list(each.shape), each.dtype) != ([2], tf.int32)]  # That may be a seed.
+    lengths = collections.Counter(int(each.shape[0] or 1) for each in data or tensors)
+    return lengths.most_common(1)[0][0] if lengths else 1
 
 
 def read_ahead(dataset: tf.data.Dataset) -> tf.data.Dataset:

@@ -34,7 +34,7 @@ class Result:
     cycles_per_micro_batch: Optional[float] = None
     ipus: Optional[int] = None
     replicas: Optional[int] = None
-    batch_size: int = 0
+    batch_size: Optional[int] = None
     micro_batches_per_run: int = 0
     runs: int = 0
     error: Optional[str] = None

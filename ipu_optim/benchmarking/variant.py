@@ -98,7 +98,8 @@ class _Meter:
         raise ConfigError("fit has ended before it could be timed. Give it data that can be read more than once.")
 
     def _begin(self, batch_size: int, dataset: tf.data.Dataset | None, session: Any) -> None:
-        self._result.batch_size, self._dataset, self._session = batch_size, dataset, session
+        self._result.batch_size = self._batch_size = batch_size
+        self._dataset, self._session = dataset, session
         self._tracing_seconds = self.capture.tracing_seconds
         self._profiles = self._cache.profiles() if self._cache else set()
         self._watch, self._began = timing.Stopwatch(self._seconds), time.perf_counter()
@@ -115,11 +116,11 @@ class _Meter:
         pace = self._watch.lap()
         if pace:
             rate = micro_batches * self.capture.replicas() / pace.seconds
-            examples = rate * result.batch_size
+            examples = rate * self._batch_size
             result.examples_per_second, result.spread = examples, timing.spread(pace.blocks)
             result.samples = [examples * pace.seconds / seconds for seconds in pace.blocks]
             alone = self._dataset is not None and feeds.elements_per_second(self._dataset, self._session, rate)
-            result.input_examples_per_second = alone * result.batch_size if alone else None
+            result.input_examples_per_second = alone * self._batch_size if alone else None
             self._end(max(pace.first_seconds - pace.seconds, 0))
 
     def _end(self, compiling_seconds: float) -> NoReturn:

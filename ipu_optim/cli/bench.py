@@ -31,6 +31,7 @@ _COLUMNS = {
     "fits": ("fits", ""),
     "tile_bytes": ("bytes/tile", "{:,}"),
     "cycles_per_micro_batch": ("cycles/micro-batch", "{:,.0f}"),
+    "batch_size": ("micro-batch", "{}"),
     "ipus": ("IPUs", "{}"),
 }
 

@@ -10,8 +10,9 @@ import tensorflow as tf
 import ipu_optim
 from ipu_optim import ConfigError, audit, ipu
 from ipu_optim._compat.keras import IS_KERAS_3, keras
+from ipu_optim.auditing.probe import Probe
 from tests import registered
-from tests.auditing.programs import Mapped, Output, OwnAdam, configure, loop, model, pipeline
+from tests.auditing.programs import Mapped, Output, OwnAdam, configure, dense, loop, model, pipeline
 from tests.shared import ROOT, python
 
 v1, train = tf.compat.v1, tf.compat.v1.train
@@ -359,3 +360,35 @@ def test_a_pipeline_under_a_strategy(own, tmp_path):
     )
     assert (found.findings, found.config) == ([], {"optimizer": "sgd", **expected})
     assert list(tmp_path.iterdir()) == [] and int(made[0].metrics["applied_steps"]) == 0
+
+
+def deep(change):
+    """60 weights in 30 layers. `change` takes a weight's name and its gradient."""
+
+    def loss(rate, value):
+        x = tf.fill([1, 2], value)
+        for number in range(28):
+            x = dense(f"block_{number}", x)
+        return tf.reduce_mean(x)
+
+    def function(loss):
+        optimizer = v1.train.GradientDescentOptimizer(0.5)
+        return Output(Mapped(optimizer, lambda gradients, ws: map(change, [w.name for w in ws], gradients)), loss)
+
+    return pipeline(function, replicas=1, last=loss)
+
+
+@pytest.mark.slow
+def test_a_few_weights_stand_for_many_only_if_they_are_treated_alike(monkeypatch):
+    sizes, build = [], Probe.__init__
+    monkeypatch.setattr(Probe, "__init__", lambda p, r, **k: (sizes.append(len(r.weights)), build(p, r, **k))[1])
+    alike = audit(deep(lambda name, g: g / (8 if "bias" in name else 4)))
+    assert (sizes, alike.setting["weights"], alike.findings) == ([60, 6, 6], 60, [])
+    assert alike.config["learning_rate"] * alike.config["groups"][0]["learning_rate_scale"] in (
+        0.25,
+        0.5,
+    )
+    (finding,) = audit(deep(lambda name, g: g * ("block_17/bias" not in name))).findings
+    assert "depends on block_17/bias, but" in finding.message
+    blocks = audit(deep(lambda name, g: g * (1 if "block" in name else 2)))
+    assert ipu_optim.from_config(blocks.config).learning_rate_at(0) == 2 and len(blocks.config["groups"]) == 1

@@ -133,3 +133,8 @@ def test_a_batch_is_as_long_as_most_of_its_tensors():
         "z": tf.TensorSpec([]),
     }
     assert (feeds.batch_size_of(specs), feeds.batch_size_of(specs["z"]), feeds.batch_size_of(None)) == (4, 1, 1)
+
+
+def test_the_trainers_seed_is_no_part_of_the_batch():
+    seed = tf.TensorSpec([2], tf.int32)
+    assert (feeds.batch_size_of([seed, tf.TensorSpec([1])]), feeds.batch_size_of(seed)) == (1, 2)

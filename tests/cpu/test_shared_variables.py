@@ -193,7 +193,7 @@ def test_the_graph_does_not_grow_with_replicas_that_need_no_copies(body):
 
 def test_own_values_last_from_run_to_run_until_the_host_assigns(mode, copied):
     with Runner(mode) as runner:
-        w, infeed, outfeed = tf.Variable([0.0, 0.0], trainable=False), runner.infeed(np.float32([1, 10])), Outfeed()
+        w, infeed, outfeed = tf.Variable([0.0, 0.0], trainable=False), runner.infeed(np.float32([1, 10] * 3)), Outfeed()
         body = lambda x: outfeed.enqueue(w.assign_add([x, -x]) + 0)  # noqa: E731
         run = runner.compile(lambda: ipu.loops.repeat(1, body, [], infeed), 2)
         run(), run()

@@ -14,6 +14,7 @@ from tests import harness
 from tests.harness import train
 from tests.keras_optimizer.networks import keras_2
 from tests.sdk import stand_in
+from tests.shared import python
 
 
 class GraphcoreShim(tf.compat.v1.train.Optimizer):
@@ -85,3 +86,16 @@ def test_the_running_mean_of_graphcores_applications():
     function = sgd(1, gradient_accumulation_count=4, gradient_dtype="float16", loss_scale=8192)
     options = {"count": 4, "dtype": tf.float16, "reduction_method": "running_mean"}
     assert_allclose(through_graphcore_keras(function, [[1, 2, 3, 6]], **options).w, -3, rtol=2e-3)
+
+
+@pytest.mark.processes
+def test_a_fit_that_hides_its_signature_still_hands_out_the_average():
+    script = """if True:
+        import numpy as np, tensorflow as tf, ipu_optim
+        stock = tf.keras.Model.fit
+        tf.keras.Model.fit = lambda obj, *args, **kwargs: stock(obj, *args, **kwargs)
+        model = tf.keras.Sequential([tf.keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")])
+        model.compile(ipu_optim.sgd(1.0, moving_average=0.75, loss_scale=2).keras_optimizer(), lambda _, y: y)
+        print(model.fit(np.ones((1, 1)), np.ones(1), 1, 1, 0, []).history["loss_scale"], model.get_weights()[0][0, 0])
+    """
+    assert python("-c", script).stdout.splitlines()[-1] == "[2.0] -0.25"

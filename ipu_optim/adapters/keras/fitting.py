@@ -52,21 +52,18 @@ class _AroundEpochs(_Callback):
         self._binding.hand_out_averages()
 
 
-def _fit(signature: inspect.Signature, proceed: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+def _fit(_: inspect.Signature, proceed: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     binding = _binding_of(model)
     if binding is None or not binding.acts_between_epochs:
         return proceed(model, *args, **kwargs)
-    bound = signature.bind(model, *args, **kwargs)
-    given = bound.arguments.get("callbacks") or []
+    arguments = compat.fit_arguments(args, kwargs)
+    given = arguments.get("callbacks") or []
     if not isinstance(given, keras.callbacks.CallbackList):
-        bound.arguments["callbacks"] = [
-            _AroundEpochs(binding),
-            *(given if isinstance(given, (list, tuple)) else [given]),
-        ]
-        return proceed(*bound.args, **bound.kwargs)
+        arguments["callbacks"] = [_AroundEpochs(binding), *(given if isinstance(given, (list, tuple)) else [given])]
+        return proceed(model, **arguments)
     ours = _AroundEpochs(binding)
     ours.set_model(model)
-    ours.set_params({"epochs": bound.arguments.get("epochs", 1)})
+    ours.set_params({"epochs": arguments.get("epochs", 1)})
     given.callbacks.insert(0, ours)
     try:
         return proceed(model, *args, **kwargs)
