@@ -8,7 +8,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=wo
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test test-rest test-all lint bench fidelity stubs
+.PHONY: demo test test-rest test-all lint docs bench fidelity stubs
 
 # With no GPU, TensorFlow logs its search for one as an error.
 demo: $(VENV)/extra-examples
@@ -30,10 +30,13 @@ lint: $(VENV)/extra-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+docs: $(VENV)/extra-docs
+	$(BIN)/mkdocs build
+
 bench: $(VENV)/extra-plot
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# Graphcore's own tests and programs, on TensorFlow 2.6. docs/checks.md says what SOURCES must hold.
+# Graphcore's own tests and programs, on TensorFlow 2.6. docs/project/checks.md says what SOURCES must hold.
 fidelity: $(VENV)/extra-test
 	$(BIN)/python -m fidelity $(or $(SOURCES),$(error Set SOURCES to the folder of Graphcore's checkouts)) $(ARGS)
 

@@ -1,1 +1,1 @@
-"""Runs Graphcore's own tests and programs on the CPU fallback. docs/checks.md says how, and gives the results."""
+"""Runs Graphcore's own tests and programs on the CPU fallback. docs/project/checks.md has the results."""

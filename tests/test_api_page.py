@@ -1,4 +1,4 @@
-"""`docs/api.md` is made from the docstrings by `make stubs`. Its examples run with those of the other pages."""
+"""`make stubs` makes the API reference from the docstrings. Its examples run with those of the other pages."""
 
 import inspect
 import re
@@ -11,12 +11,13 @@ import ipu_optim.keras
 import ipu_optim.training
 from tests.shared import ROOT
 
-PAGE = ROOT / "docs" / "api.md"
+PAGE = ROOT / "docs/reference/api.md"
 HEAD = """<!-- Written by `make stubs`, from the docstrings. -->
 # API reference
 
 Every public name of the Python API. `ipu-optim --help` lists the commands. `ipu_optim.ipu` is Graphcore's
-`tensorflow.python.ipu` if that is installed, and otherwise [the CPU fallback](fallback.md). The examples start from:
+`tensorflow.python.ipu` if that is installed, and otherwise [the CPU fallback](../fallback/running.md).
+The examples start from:
 
 ```python
 import tensorflow as tf

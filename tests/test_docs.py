@@ -20,7 +20,7 @@ import ipu_optim
 from tests.cpu.test_estimators import needs_estimators
 from tests.shared import ROOT, python
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"(?:^<!-- ([^\n]*?) -->\n+)?^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -78,10 +78,16 @@ def test_links(page):
 
 
 def test_every_common_option_is_documented():
-    page = (ROOT / "docs" / "options.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/reference/options.md").read_text(encoding="utf-8")
     assert [name for name in inspect.signature(ipu_optim.sgd).parameters if f"`{name}`" not in page] == []
 
 
 def test_the_changelog_starts_with_this_version():
     versions = re.findall(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"), re.MULTILINE)
     assert versions[0] == ipu_optim.__version__
+
+
+def test_the_index_leads_to_every_page():
+    index = ROOT / "docs/README.md"
+    linked = {index.parent / path for path in re.findall(r"\]\(([^)#]*)", index.read_text(encoding="utf-8"))}
+    assert set(ROOT.glob("docs/*/*.md")) - linked == set()

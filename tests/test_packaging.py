@@ -1,4 +1,4 @@
-"""The README's quick start, on the package as users install it, away from the checkout."""
+"""The manual's first pipeline, on the package as users install it, away from the checkout."""
 
 import os
 import shutil
@@ -37,7 +37,7 @@ def test_quick_start_after_installing(source, tmp_path):
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"bin", "ipu_optim"}
 
     elsewhere.mkdir()
-    prepare(ROOT / "README.md", elsewhere)
+    prepare(ROOT / "docs/start/first-pipeline.md", elsewhere)
     with (elsewhere / "page.py").open("a") as script:
         script.write("\nprint(ipu_optim.__file__)\n")
     environment = {**os.environ, "PYTHONPATH": str(site)}

@@ -36,5 +36,7 @@ def test_the_manual_lists_every_other_requirement():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
     required = {line for line in setup["options"]["install_requires"].strip().splitlines() if ";" not in line}
-    (listed,) = re.findall(r"--no-deps \.\npip install (.*)", (ROOT / "docs/on-an-ipu.md").read_text(encoding="utf-8"))
+    (listed,) = re.findall(
+        r"--no-deps \.\npip install (.*)", (ROOT / "docs/start/install.md").read_text(encoding="utf-8")
+    )
     assert set(listed.replace("'", "").split()) == {each for each in required if not each.startswith("tensorflow")}

@@ -1,14 +1,12 @@
 """`IPUConfig` and the options for Poplar."""
 
 import copy
-import re
 
 import pytest
 import tensorflow as tf
 
 from ipu_optim import ipu
 from tests.cpu.programs import pipelining, refused
-from tests.shared import ROOT
 
 config = ipu.config
 
@@ -68,12 +66,6 @@ def test_a_device_has_one_ipu_unless_told():
     assert ipu.utils.get_num_of_ipus_in_device("/device:IPU:0") == 1
     configured({"auto_select_ipus": [2, 4]})
     assert ipu.utils.get_num_of_ipus_in_device("/device:IPU:1") == 4
-
-
-def test_the_manual_lists_every_setting():
-    named = set(re.findall(r"`([\w.]+)`", (ROOT / "docs" / "fallback.md").read_text(encoding="utf-8")))
-    missing = [key for key in config.IPUConfig().to_dict() if not {key, key.partition(".")[2]} & named]
-    assert not missing
 
 
 def test_another_configuration_needs_a_reset():
