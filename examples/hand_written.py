@@ -29,7 +29,7 @@ def optimizer_function(loss: tf.Tensor) -> Any:
 
 
 def dense(name: str, x: tf.Tensor, width: int) -> tf.Tensor:
-    with tf.variable_scope(name):
+    with tf.variable_scope(name, initializer=tf.glorot_uniform_initializer(seed=0)):
         return x @ tf.get_variable("kernel", [x.shape[-1], width]) + tf.get_variable("bias", [width])
 
 
@@ -45,7 +45,7 @@ def main() -> None:
     def program() -> tf.Operation:
         queues = {"infeed_queue": infeed, "outfeed_queue": outfeed}
         return ipu.pipelining_ops.pipeline(
-            stages, MICRO_BATCHES, repeat_count=200, optimizer_function=optimizer_function, **queues
+            stages, MICRO_BATCHES, repeat_count=100, optimizer_function=optimizer_function, **queues
         )
 
     with ipu.scopes.ipu_scope("/device:IPU:0"):

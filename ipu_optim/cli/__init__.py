@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import importlib
+import importlib.util
 import os
 import pkgutil
+from pathlib import Path
 from typing import Any, Sequence
 
 import click
@@ -35,4 +37,7 @@ class _Group(click.Group):
 @click.version_option(__version__)
 def main() -> None:
     """Optimizers for pipelined TensorFlow on Graphcore IPUs, and a CPU fallback to test them on."""
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    # Stock TensorFlow logs its search for a GPU as an error. The SDK's errors are worth reading.
+    tensorflow = importlib.util.find_spec("tensorflow")
+    has_sdk = tensorflow and tensorflow.origin and Path(tensorflow.origin).with_name("python").joinpath("ipu").exists()
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2" if has_sdk else "3")

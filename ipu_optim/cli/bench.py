@@ -13,7 +13,7 @@ import click
 from ipu_optim.cli import _script
 from ipu_optim.cli._display import columns, console, heading
 from ipu_optim.cli._errors import user_errors
-from ipu_optim.cli._source import check_ipu_version, ipu_version_option, quiet_tensorflow
+from ipu_optim.cli._source import check_ipu_version, ipu_version_option
 
 if TYPE_CHECKING:
     from ipu_optim.benchmarking.grid import Grid
@@ -87,7 +87,6 @@ def bench(
     with user_errors():
         variants = grid.variants_of(vary)
         jobs = [grid.Job(each, {**_program(source, args, settings, each), "tf1": tf1}) for each in variants]
-        quiet_tensorflow()
         if compile_only:
             poplar.require_compiler()
         options = {"seconds": seconds or _SECONDS, "compile_only": compile_only, "ipu_version": ipu_version}
