@@ -66,17 +66,18 @@ def _redirected(signature: inspect.Signature, proceed: Callable[..., Any], *args
     return proceed(*bound.args, **bound.kwargs)
 
 
-def spare_files(older_than: float) -> None:
+def spare_files(older_than: float, own_folder: str | None = None) -> None:
     """For the rest of this process, Python's own functions change no file that was last written before that time.
 
-    A program that opens one for writing gets a copy. Deleting or replacing one is a `PermissionError`.
+    A program that opens one for writing gets a copy. Deleting or replacing one is a `PermissionError`. Caches, and
+    the tool's `own_folder`, are left to themselves.
     """
     stock_open = io.open
     copies: dict[str, str] = {}
 
     def is_old(name: Any) -> bool:
         path = Path(os.path.realpath(os.fsdecode(name)))
-        is_data = _CACHES.isdisjoint(path.parts) and path.is_file()
+        is_data = _CACHES.isdisjoint(path.parts) and own_folder not in map(str, path.parents) and path.is_file()
         return is_data and path.stat().st_size > 0 and path.stat().st_mtime < older_than
 
     def open_a_copy(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
@@ -89,7 +90,8 @@ def spare_files(older_than: float) -> None:
         return stock_open(copies.get(path, file), mode, *args, **kwargs)
 
     def refuse_losses(event: str, args: tuple[Any, ...]) -> None:
-        if event in ("os.remove", "os.rename", "shutil.rmtree"):
+        """A name that is relative to a descriptor comes from `rmtree`, whose whole folder was looked at before."""
+        if event in ("os.rename", "shutil.rmtree") or (event == "os.remove" and args[1] < 0):
             named = args[:2] if event == "os.rename" else args[:1]
             lost = Path(os.fsdecode(args[0])).rglob("*") if event == "shutil.rmtree" else named
             for path in filter(is_old, lost):

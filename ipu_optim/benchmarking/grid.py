@@ -87,8 +87,9 @@ class Grid:
         result.settings = passwords.hidden(dict(job.settings))
         if result.error:
             log = self.folder / f"variant-{len(self.benchmark.results) + 1}.log"
-            log.write_text(printable(outcome.output), "utf-8")
-            result.error, result.notes = shortened(" ".join(result.error.split())), [f"Its output is in {log.name}."]
+            log.write_text(_without_secrets(outcome.output, job.settings), "utf-8")
+            result.error = shortened(" ".join(_without_secrets(result.error, job.settings).split()))
+            result.notes = [f"Its output is in {log.name}."]
             result.fits = False if poplar.is_out_of_memory(result.error + outcome.output) else None
         elif result.examples_per_second:
             cycles = poplar.cycles_per_run(outcome.output, result.runs)
@@ -104,6 +105,13 @@ class Grid:
         if any(bar.value for bar in bars):
             title = reporting.where(benchmark.machine)
             reporting.plot(self.folder / "results.png", title, "examples per second", {benchmark.source: bars})
+
+
+def _without_secrets(text: str, settings: Mapping[str, str]) -> str:
+    """A program may quote its arguments."""
+    for name in filter(passwords.is_secret, settings):
+        text = text.replace(settings[name], passwords.MASK)
+    return printable(text)
 
 
 def _hash(value: Any) -> str:

@@ -17,7 +17,7 @@ def measure(source: str, args: list[str], settings: list[str], tf1: bool, older_
     def finish(result: Result) -> NoReturn:
         processes.finish(dataclasses.asdict(result))
 
-    sparing.spare_files(older_than)
+    sparing.spare_files(older_than, options["cache"])
     try:
         variant.measure(lambda: _script.run(source, args, tf1=tf1, settings=settings), finish, **options)
     except Exception as error:

@@ -139,8 +139,9 @@ def test_values_stay_text_and_secrets_are_not_kept(calls, here):
     folder = here / "bench-results/train-1"
     rows = list(csv.DictReader((folder / "results.csv").read_text().splitlines()))
     assert [row["settings.a"] for row in rows][:2] == ["'=cmd()", "-1e-3"]
-    assert "\x1b" not in result.output
-    assert "hunter2" not in result.output + "".join(path.read_text() for path in folder.iterdir())
+    shown = result.output + bench("--vary=api_key=hunter2", "train.py", "{api_key}").output
+    assert "\x1b" not in shown
+    assert "hunter2" not in shown + "".join(path.read_text() for path in here.glob("bench-results/*/*"))
 
 
 @pytest.mark.processes
@@ -159,7 +160,7 @@ def test_a_process_that_fails_has_a_cause(function, arguments, failure):
 @pytest.mark.processes
 def test_a_script_keeps_its_files_and_waits_for_its_data(here):
     script = """
-        import pathlib, shutil, sys, time
+        import pathlib, shutil, sys, tempfile, time
         from tests.benchmarking.programs import *
 
         def slowly():
@@ -170,6 +171,8 @@ def test_a_script_keeps_its_files_and_waits_for_its_data(here):
             shutil.rmtree("run", ignore_errors=True)
         open("run/log.txt", "a").write("more")
         pathlib.Path("run/config.txt").write_text("new")
+        with tempfile.TemporaryDirectory() as folder:
+            open(f"{folder}/train.py", "w").write("named like an old file")
         assert (open("run/log.txt").read(), open("run/config.txt").read()) == ("oldmore", "new")
         tf.train.CheckpointManager(tf.train.Checkpoint(), "run", 1).save()
         try:
@@ -179,6 +182,7 @@ def test_a_script_keeps_its_files_and_waits_for_its_data(here):
             open("run/finished", "w")
     """
     (here / "train.py").write_text(textwrap.dedent(script))
+    os.utime(here / "train.py", (1, 1))
     (here / "run").mkdir()
     for name in "log.txt", "config.txt":
         (here / "run" / name).write_text("old")
@@ -207,12 +211,17 @@ def test_on_the_stand_in_a_compilation_is_cached_for_the_measurement(here, monke
     monkeypatch.delenv("IPU_OPTIM_BACKEND", raising=False)
 
     def run(*options):
-        done = python("-m", "ipu_optim", "bench", "--json", *options, PROGRAM, "in_a_session", "{width}")
+        done = python("-m", "ipu_optim", "bench", "--json", *options, "train.py", "in_a_session", "{width}")
         return json.loads(done.stdout)["results"]
 
+    (here / "train.py").write_text(PROGRAM.read_text())
     small, large = run("--compile-only", "--vary=width=100,200")
     assert (small["fits"], small["tile_bytes"], small["examples_per_second"]) == (True, 800, None)
     assert (large["fits"], "Out of memory" in large["error"]) == (False, True)
     (timed,) = run("--seconds=0.1", "--vary=width=100")
     assert (timed["tile_bytes"], timed["cycles_per_micro_batch"], timed["replicas"]) == (800, 6000 / 8, 2)
     assert timed["notes"] == ["The executable came from the cache, so nothing was compiled."]
+    (here / "train.py").write_text(PROGRAM.read_text().replace("(2, self.width)", "(2, self.width + 1)"))
+    (changed,) = run("--compile-only", "--vary=width=100")
+    assert (changed["tile_bytes"], changed["notes"]) == (808, [])
+    assert len(list(here.glob("bench-results/cache/*/executables/*"))) == 1
