@@ -77,7 +77,8 @@ def spare_files(older_than: float, own_folder: str | None = None) -> None:
 
     def is_old(name: Any) -> bool:
         path = Path(os.path.realpath(os.fsdecode(name)))
-        is_data = _CACHES.isdisjoint(path.parts) and own_folder not in map(str, path.parents) and path.is_file()
+        is_own = own_folder is not None and Path(own_folder) in path.parents
+        is_data = _CACHES.isdisjoint(path.parts) and not is_own and path.is_file()
         return is_data and path.stat().st_size > 0 and path.stat().st_mtime < older_than
 
     def open_a_copy(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:

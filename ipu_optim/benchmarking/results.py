@@ -59,7 +59,7 @@ class Benchmark:
     @classmethod
     def read(cls, path: Path) -> Benchmark:
         try:
-            return msgspec.convert(json.loads(path.read_bytes()), cls)
+            return msgspec.convert(json.loads(path.read_bytes(), parse_constant=str), cls)  # NaN is no speed.
         except (ValueError, msgspec.ValidationError) as error:
             raise ConfigError(f"{path} is not the JSON that ipu-optim bench writes: {error}.") from None
 

@@ -120,6 +120,7 @@ def test_a_variant_that_fails_now_is_a_slowdown(calls, here):
         (["--compile-only", "train.py"], "needs Graphcore's SDK"),
         (["--ipu-version", "ipu21", "train.py"], "only acts with --compile-only"),
         (["--baseline", "a.yaml", "train.py"], "is not the JSON"),
+        (["--baseline", "nan.json", "train.py"], "examples_per_second"),
         (["--baseline", "ipu.json", "train.py"], "is of the backend ipu"),
         (["--baseline", "empty.json", "train.py"], "none of these variants"),
     ],
@@ -127,6 +128,7 @@ def test_a_variant_that_fails_now_is_a_slowdown(calls, here):
 def test_a_mistake_is_refused_before_anything_runs(calls, here, arguments, message):
     (here / "a.yaml").write_text("optimizer: adam")
     (here / "ipu.json").write_text('{"results": [], "machine": {"backend": "ipu"}}')
+    (here / "nan.json").write_text('{"results": [{"examples_per_second": NaN}]}')
     (here / "empty.json").write_text('{"results": []}')
     result = bench(*arguments)
     assert (result.exit_code > 0, calls, (here / "bench-results").exists()) == (True, [], False)
