@@ -6,6 +6,7 @@ In a run that uses none of them, it does not even import TensorFlow.
 from __future__ import annotations
 
 import contextlib
+import copy
 from typing import Any, Callable, Iterator
 
 import pytest
@@ -59,14 +60,15 @@ def pytest_collection_modifyitems(items: list[Any]) -> None:
 def ipu_strategy() -> Iterator[Callable[..., Any]]:
     """A function that configures so many IPUs, and enters and returns an `IPUStrategy` for the rest of the test.
 
-    Its second argument is an `IPUConfig` with any other settings.
+    Its second argument is an `IPUConfig` with any other settings. With no number, that says how many, or it is one.
     """
     with contextlib.ExitStack() as scopes:
 
-        def on(ipus: int = 1, config: Any = None) -> Any:
+        def on(ipus: int | None = None, config: Any = None) -> Any:
             scopes.close()
-            config = config or api().config.IPUConfig()
-            config.auto_select_ipus = ipus
+            config = copy.deepcopy(config) or api().config.IPUConfig()
+            if ipus is not None or not (config.auto_select_ipus or config.select_ipus):
+                config.auto_select_ipus = 1 if ipus is None else ipus
             config.configure_ipu_system()
             strategy = api().ipu_strategy.IPUStrategy()
             scopes.enter_context(strategy.scope())

@@ -141,6 +141,8 @@ class OptimizerFunction(StateOwner):
 
     def get_slot(self, var: Any, name: str) -> tf.Variable | None:
         """Return one piece of a weight's state, or None if it has none. A name that no weight can have raises."""
+        if isinstance(var, str):
+            raise TypeError(f"get_slot takes the weight itself. By name, it is slots()[{var!r}][{name!r}].")
         slot = self._state.slot(var, name)
         if slot is None and name not in self.get_slot_names():
             self._state.check_slot_name(name)

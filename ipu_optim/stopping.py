@@ -7,6 +7,7 @@ from typing import Any, Callable
 from ipu_optim.backend import choice, install
 from ipu_optim.cpu import hooks
 from ipu_optim.errors import BackendError
+from ipu_optim.sparing import files_spared
 
 
 class Stop(BaseException):
@@ -21,7 +22,7 @@ def run_until_stopped(
         raise BackendError(f"{tool} works on the CPU fallback. Set IPU_OPTIM_BACKEND=cpu, or use ipu-optim {tool}.")
     install()
     try:
-        with hooks.watched_by(watcher):
+        with files_spared(), hooks.watched_by(watcher):
             program()
     except Stop:
         pass

@@ -36,6 +36,10 @@ FILES = {
             assert tf.distribute.get_strategy() is strategy
             assert strategy.run(tf.function(lambda: ipu.cross_replica_ops.cross_replica_sum(1.0))) == 4
             assert ipu_strategy(2) is tf.distribute.get_strategy() and ipus() == 2
+            config = ipu.config.IPUConfig()
+            config.auto_select_ipus = 8
+            assert ipu_strategy(2, config) and ipus() == 2
+            assert ipu_strategy(config=config) and ipus() == 8
 
         def test_after_the_fixture(): assert ipus() is None and not tf.distribute.has_strategy()
 

@@ -89,6 +89,8 @@ def test_a_mistyped_slot_is_refused_even_before_there_is_state(factory):
     function, weight, frozen = factory(0.1), tf.Variable(tf.ones([200, 200]), name="w"), tf.Variable(0.0)
     with pytest.raises(ValueError, match="has no slot 'Adam_1'") as caught:
         function.get_slot(weight, "Adam_1")
+    with pytest.raises(TypeError, match="slots"):
+        function.get_slot("w", "m")
     function.optimizer().apply_gradients([(weight * 1, weight)])
     for name, slot in function.slots().get("w", {}).items():
         assert name in str(caught.value)

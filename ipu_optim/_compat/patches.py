@@ -46,9 +46,10 @@ PATCHES = {
         when="in the process of a benchmark's variant",
     ),
     "sparing.py": Patch(
-        what="the methods of TensorFlow and Keras that save checkpoints or open summary files, and Python's open",
-        why="A program that is audited or timed must leave the user's runs alone.",
-        when="by the first audit or benchmark. open only in the process of a benchmark's variant",
+        what="the functions of TensorFlow and Keras that save models or checkpoints or open summary files, those under "
+        "tf.io.gfile, h5py's File and Python's open, and an audit hook",
+        why="A program that is planned, audited or timed must leave the user's files alone.",
+        when="by the first plan, audit or benchmark. open only while that runs the program",
     ),
     "_compat/closures.py": Patch(
         what="FuncGraph.capture, and the builder of Cast",

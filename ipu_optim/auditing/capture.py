@@ -12,7 +12,7 @@ from typing import Any, Callable, NoReturn, Sequence
 
 import tensorflow as tf
 
-from ipu_optim import _compat, sparing
+from ipu_optim import _compat
 from ipu_optim._compat.intercepting import intercept
 from ipu_optim.auditing.recipe import Recipe
 from ipu_optim.cpu import hooks
@@ -37,8 +37,7 @@ def recipe_of(program: Callable[[], Any]) -> Recipe:
         _install()
         token = _listening.set(listener)
         try:
-            with sparing.checkpoints_spared():
-                program()
+            program()
         finally:
             _listening.reset(token)
 

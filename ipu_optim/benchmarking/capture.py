@@ -27,9 +27,13 @@ from ipu_optim.device import replication
 from ipu_optim.errors import ConfigError
 
 Proceed = Callable[..., Any]
+_UNCOUNTED = (
+    "How many examples this pipeline takes is only known at run time. Give gradient_accumulation_count as a number, "
+    "and repeat the pipeline with repeat_count."
+)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Pipeline:
     """One run of a training pipeline, on one replica."""
 
@@ -62,7 +66,11 @@ class Capture:
         self._config: Any = None
         self._ordinal = 0
         self._datasets: weakref.WeakKeyDictionary[Any, tf.data.Dataset] = weakref.WeakKeyDictionary()
-        self._holders: weakref.WeakKeyDictionary[tf.Graph | tf.Operation, Pipeline] = weakref.WeakKeyDictionary()
+        self._holders: weakref.WeakKeyDictionary[Any, list[Pipeline]] = weakref.WeakKeyDictionary()
+        """The runs of pipelines that one call of a function's graph makes, or one run of an op."""
+        self._added: weakref.WeakKeyDictionary[tf.Graph, list[Pipeline]] = weakref.WeakKeyDictionary()
+        """Those that were put into a graph itself, and not just into one that was traced inside it."""
+        self._last_added: list[Pipeline] = []
         self._sightings = 0
         self._traced_for, self._tracing_since = 0.0, 0.0
 
@@ -117,12 +125,8 @@ class Capture:
         if given.get("optimizer_function") is None:
             return proceed(*args, **kwargs)
         count, serial = tf.get_static_value(given.get("gradient_accumulation_count")), _serial(given)
-        is_looped = any(map(_compat.is_loop_body, _compat.enclosing_graphs()))
-        if count is None or is_looped:
-            raise ConfigError(
-                "How many examples this pipeline takes is only known at run time. Give gradient_accumulation_count as "
-                "a number, and repeat the pipeline with repeat_count."
-            )
+        if count is None:
+            raise ConfigError(_UNCOUNTED)
         repeats = given.get("repeat_count", 1)
         if not self._is_taken:  # Keras counts on its own number.
             repeats = given["repeat_count"] = self.shortened("A run", repeats, int(count) * serial)
@@ -136,37 +140,42 @@ class Capture:
             dataset,
             given.get("outfeed_queue"),
         )
-        return self.building(self._noted, pipeline, functools.partial(proceed, *bound.args, **bound.kwargs))
+        return self.building(self._noted, [pipeline], functools.partial(proceed, *bound.args, **bound.kwargs))
 
     def building(self, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
         """Time a call in which a pipeline may be traced, and note that on the ops which the call returns."""
         before, is_outermost = self._sightings, not self._tracing_since
         self._tracing_since = self._tracing_since or time.perf_counter()
+        added = self._added.setdefault(tf.compat.v1.get_default_graph(), [])
+        known = len(added)
         try:
             result = proceed(*args, **kwargs)
             if self.latest and self._sightings > before:
-                self._holders.update(dict.fromkeys(_ops_of(result), self.latest))
+                added += map(dataclasses.replace, self._last_added if len(added) == known else [])
+                self._last_added = added
+                for graph in (graph for graph in _compat.enclosing_graphs() if graph.building_function):
+                    self._holders[graph] = self._added.get(graph) or added
+                self._holders.update(dict.fromkeys(_ops_of(result), added[known:]))
                 self._traced_for = self.tracing_seconds if is_outermost else self._traced_for
             return result
         finally:
             self._tracing_since = 0.0 if is_outermost else self._tracing_since
 
     def calling(self, proceed: Proceed, function: Any, *args: Any, **kwargs: Any) -> Any:
-        run, pipeline = functools.partial(proceed, function, *args, **kwargs), self._holders.get(function.graph)
-        if pipeline is None or self._is_taken:
+        run, held = functools.partial(proceed, function, *args, **kwargs), self._holders.get(function.graph)
+        if held is None or self._is_taken:
             return run()
         if not tf.executing_eagerly():
-            return self.building(self._noted, pipeline, run)
-        self._is_taken, self.latest = True, pipeline
-        self.tool.take_run(run, pipeline, None)
+            return self.building(self._noted, held, run)
+        self._take(run, held, None)
 
     def running(self, proceed: Proceed, session: Any, fetches: Any, *args: Any, **kwargs: Any) -> Any:
         run = functools.partial(proceed, session, fetches, *args, **kwargs)
         if self.latest and not self._is_taken:
             named = [session.graph.as_graph_element(x) if isinstance(x, str) else x for x in _leaves(fetches)]
-            for op in filter(self._holders.__contains__, _with_ancestors(_ops_of(named))):
-                self._is_taken, self.latest = True, self._holders[op]
-                self.tool.take_run(run, self.latest, session)
+            held = {each for op in _with_ancestors(_ops_of(named)) for each in self._holders.get(op, ())}
+            if held:
+                self._take(run, list(held), session)
         return run()
 
     def fitting(self, proceed: Proceed, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -174,10 +183,18 @@ class Capture:
         self._ordinal = getattr(model.distribute_strategy, "_device_ordinal", 0)
         self.tool.take_fit(functools.partial(proceed, model), model, fit_arguments(args, kwargs))
 
-    def _noted(self, pipeline: Pipeline, trace: Callable[[], Any]) -> Any:
-        self.latest, self._sightings = pipeline, self._sightings + 1
-        self._holders.update((graph, pipeline) for graph in _compat.enclosing_graphs() if graph.building_function)
+    def _noted(self, runs: list[Pipeline], trace: Callable[[], Any]) -> Any:
+        if any(map(_compat.is_loop_body, _compat.enclosing_graphs())):
+            raise ConfigError(_UNCOUNTED)
+        self.latest, self._sightings, self._last_added = runs[-1], self._sightings + 1, runs
         return trace()
+
+    def _take(self, run: Callable[[], Any], held: list[Pipeline], session: tf.compat.v1.Session | None) -> NoReturn:
+        if len({(each.batch_size, each.highest_ipu) for each in held}) > 1:
+            raise ConfigError("One call trains pipelines of different batch sizes or IPUs. Time each by itself.")
+        self._is_taken = True
+        self.latest = dataclasses.replace(held[-1], micro_batches=sum(each.micro_batches for each in held))
+        self.tool.take_run(run, self.latest, session)
 
 
 def _serial(arguments: dict[str, Any]) -> int:

@@ -52,9 +52,9 @@ class Grid:
         self, source: Path, jobs: Sequence[Job], worker: str, options: Mapping[str, Any], parent: Path, timeout: float
     ) -> None:
         self._jobs, self._worker, self._options, self._parent, self._timeout = jobs, worker, options, parent, timeout
-        machine = reporting.machine()
+        self._started, machine = time.time(), reporting.machine()
         key = _hash([source.read_bytes().hex(), [job.program for job in jobs], options, machine])
-        self.benchmark = Benchmark([], printable(source.name), machine, key, time.time())
+        self.benchmark = Benchmark([], printable(source.name), machine, key, self._started)
         numbered = [re.fullmatch(rf"{re.escape(source.stem)}-(\d+)", path.name) for path in parent.glob("*")]
         numbers = sorted((int(match[1]) for match in numbered if match), reverse=True)
         self.folder = parent / f"{source.stem}-{max(numbers, default=0) + 1}"
@@ -79,7 +79,7 @@ class Grid:
     def _measure(self, job: Job) -> Result:
         on_sdk = self.benchmark.machine["backend"] != "cpu"
         cache = (self._parent / "cache" / _hash([str(Path.cwd()), job.program])).resolve()
-        arguments = {**job.program, **self._options, "older_than": self.benchmark.started}
+        arguments = {**job.program, **self._options, "older_than": self._started}
         arguments["cache"] = str(cache) if on_sdk else None
         environment = poplar.Cache(cache).environment() if on_sdk else {}
         outcome = processes.call(self._worker, arguments, self._timeout, environment)

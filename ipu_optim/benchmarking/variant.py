@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from pathlib import Path
 from typing import Any, Callable, NoReturn
@@ -26,6 +27,7 @@ def measure(
     finish: Callable[[Result], NoReturn],
     *,
     seconds: float,
+    older_than: float | None = None,
     cache: str | None = None,
     compile_only: bool = False,
     ipu_version: str | None = None,
@@ -33,7 +35,7 @@ def measure(
     """Run a program up to its first training, repeat that until it is timed, and `finish` from inside the program."""
     install()
     meter = _Meter(finish, seconds, poplar.Cache(Path(cache)) if cache else None, compile_only, ipu_version)
-    with sparing.checkpoints_spared(), meter.capture.watching():
+    with sparing.files_spared(older_than, cache), meter.capture.watching():
         try:
             program()
         except SystemExit as stop:
@@ -82,10 +84,13 @@ class _Meter:
             keras_compat.set_steps_per_execution(model, updates * count)
 
         dataset = arguments.get("x") if hasattr(arguments.get("x"), "element_spec") else None
-        batch_size = arguments.get("batch_size") or _KERAS_BATCH_SIZE
-        if dataset is not None:
+        if dataset is None:
+            batch_size = arguments.get("batch_size") or _keras_batch_size(arguments)
+        else:
             batch_size = feeds.batch_size_of(dataset.element_spec)
-            arguments["x"] = feeds.read_ahead(dataset.repeat() if arguments.get("steps_per_epoch") else dataset)
+            steps = arguments.get("steps_per_epoch") or int(dataset.cardinality())
+            if steps > 0:  # Else Keras refuses it.
+                arguments.update(x=feeds.read_ahead(dataset.repeat()), steps_per_epoch=steps)
         first_steps: list[int] = []
         timer = tf.keras.callbacks.Callback()
         timer.on_train_batch_begin = lambda step, logs=None: first_steps.append(step)
@@ -135,3 +140,11 @@ class _Meter:
             except Exception as error:  # The time is worth having without it.
                 result.notes.append(f"The memory report could not be read: {error}.")
         self._finish(result)
+
+
+def _keras_batch_size(arguments: dict[str, Any]) -> int:
+    """What Keras chooses for arrays, when it is given none."""
+    steps, first = arguments.get("steps_per_epoch"), tf.nest.flatten(arguments.get("x"))[0]
+    if not steps or not hasattr(first, "shape"):
+        return _KERAS_BATCH_SIZE
+    return math.ceil(math.floor(first.shape[0] * (1 - (arguments.get("validation_split") or 0))) / steps)

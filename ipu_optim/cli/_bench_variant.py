@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, NoReturn
 
-from ipu_optim import sparing
 from ipu_optim.benchmarking import processes, variant
 from ipu_optim.benchmarking.results import Result
 from ipu_optim.cli import _script
@@ -13,11 +12,10 @@ from ipu_optim.errors import ConfigError
 from ipu_optim.training.errors import TrainingError, reason
 
 
-def measure(source: str, args: list[str], settings: list[str], tf1: bool, older_than: float, **options: Any) -> None:
+def measure(source: str, args: list[str], settings: list[str], tf1: bool, **options: Any) -> None:
     def finish(result: Result) -> NoReturn:
         processes.finish(dataclasses.asdict(result))
 
-    sparing.spare_files(older_than, options["cache"])
     try:
         variant.measure(lambda: _script.run(source, args, tf1=tf1, settings=settings), finish, **options)
     except Exception as error:

@@ -22,6 +22,8 @@ from ipu_optim.training.errors import TrainingError, without_tensorflows_trace
 from ipu_optim.training.storage import exporting, state
 from ipu_optim.training.storage.checkpoints import Checkpoints
 
+_CHOOSING_THE_DATA = ("trainer.seed", "trainer.validation_steps")
+
 
 def evaluate(
     config: configs.Source = None,
@@ -76,7 +78,7 @@ def _of_run(
 ) -> tuple[dict[str, np.ndarray], Sequence[str]]:
     checkpoint = Checkpoints(folder).chosen(best)
     before, now = (
-        {key: value for key, value in flat.items() if key.startswith("task.")}
+        {key: value for key, value in flat.items() if key.startswith("task.") or key in _CHOOSING_THE_DATA}
         for flat in (checkpoint.record.config, configs.flattened(config))
     )
     if is_default and before["task.name"] != now["task.name"]:

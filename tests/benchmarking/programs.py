@@ -95,9 +95,9 @@ class Keras:
             self.updates = lambda: int(model.optimizer.iterations)
             if self.as_dataset:
                 dataset = tf.data.Dataset.from_tensor_slices((x, x)).batch(BATCH, drop_remainder=True)
-                model.fit(dataset, steps_per_epoch=2 * self.steps, **self.arguments)
+                model.fit(dataset, **self.arguments)
             else:
-                model.fit(x, x, BATCH, **self.arguments)
+                model.fit(x, x, None if "steps_per_epoch" in self.arguments else BATCH, **self.arguments)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import textwrap
+import time
 
 import pytest
 from click.testing import CliRunner
@@ -46,6 +47,7 @@ def calls(here, monkeypatch):
         if len(made) == made.interrupt_at:
             raise KeyboardInterrupt
         made.append(arguments["args"] or arguments["settings"])
+        made.spared_before = arguments["older_than"]
         text = [*arguments["args"], "1"][0]
         if not text.isdigit():
             return processes.Outcome(None, f"No good: {text}", f"It printed {text}")
@@ -55,6 +57,14 @@ def calls(here, monkeypatch):
     monkeypatch.setattr(processes, "call", call)
     monkeypatch.setattr(grid.reporting, "plot", lambda *_: None)
     return made
+
+
+def test_what_was_written_since_an_interruption_is_spared_too(calls, here):
+    calls.interrupt_at = 1
+    bench("--vary=n=1,2", "train.py", "{n}")
+    calls.interrupt_at, meanwhile = None, time.time()
+    assert "Going on" in bench("--vary=n=1,2", "train.py", "{n}").output
+    assert calls.spared_before >= meanwhile
 
 
 def test_a_grid_goes_on_after_a_failure(calls, here):
@@ -184,11 +194,9 @@ def test_a_script_keeps_its_files_and_waits_for_its_data(here):
             open("run/finished", "w")
     """
     (here / "train.py").write_text(textwrap.dedent(script))
-    os.utime(here / "train.py", (1, 1))
     (here / "run").mkdir()
     for name in "log.txt", "config.txt":
         (here / "run" / name).write_text("old")
-        os.utime(here / "run" / name, (1, 1))
     done = python("-m", "ipu_optim", "bench", "--json", "--seconds=1", "--vary", "a=deletes,no", "train.py", "{a}")
     deletes, waits = json.loads(done.stdout)["results"]
     assert deletes["error"].startswith("PermissionError: The program would delete or replace run/")

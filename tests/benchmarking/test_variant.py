@@ -65,10 +65,25 @@ def test_a_run_that_would_take_days_is_cut(by_updates):
     assert result.notes == ["A run was cut to 128 updates from 1,000,000,000, so that the measurement could end."]
 
 
+def thrice(strategy, train):
+    return tf.function(lambda: [strategy.run(train) for _ in range(3)])
+
+
+def test_each_run_of_a_pipeline_in_one_call_is_counted(by_updates):
+    result = by_updates(Pipeline(), "in_a_strategy", thrice)
+    assert (result.examples_per_second, result.micro_batches_per_run) == (2 * COUNT * BATCH, 3 * 2 * COUNT)
+
+
 @pytest.mark.representatives(2)
 @pytest.mark.parametrize(
     "options",
-    [{}, {"pipelined": False, "as_dataset": True}, {"validation_split": 0.5}, {"steps_per_execution": COUNT * 3 * 67}],
+    [
+        {"steps_per_epoch": 4 * COUNT, "validation_split": 0.5},
+        {"pipelined": False, "as_dataset": True},
+        {"as_dataset": True, "steps_per_epoch": 4 * COUNT},
+        {},
+        {"steps_per_execution": COUNT * 3 * 67},
+    ],
 )
 def test_keras_is_counted_and_its_callbacks_are_left_out(by_updates, options, tmp_path):
     callbacks = [tf.keras.callbacks.CSVLogger(str(tmp_path / "log.csv"))]
@@ -112,12 +127,18 @@ def in_a_loop(strategy, train):
     return lambda: strategy.run(tf.function(lambda: ipu.loops.repeat(3, lambda: train.python_function())))
 
 
+def traced_and_then_looped(strategy, train):
+    train.get_concrete_function()
+    return lambda: strategy.run(tf.function(lambda: ipu.loops.repeat(3, lambda: train())))
+
+
 @pytest.mark.parametrize(
     ("program", "message"),
     [
         (lambda: None, "ended without training"),
         (on_the_host, "outside the scope of an IPUStrategy"),
         (lambda: Pipeline().in_a_strategy(in_a_loop), "only known at run time"),
+        (lambda: Pipeline().in_a_strategy(traced_and_then_looped), "only known at run time"),
     ],
 )
 def test_what_cannot_be_timed_is_refused(program, message):

@@ -41,6 +41,11 @@ def test_a_run_its_best_step_and_its_export(tmp_path):
 
     CliRunner().invoke(main, ["export", f"{tmp_path}/run", f"--output={tmp_path}/model.safetensors"])
     assert evaluate(config, weights=tmp_path / "model.safetensors") == scores_of(late.weights)
+    CliRunner().invoke(main, ["export", f"{tmp_path}/run", "--all", f"--output={tmp_path}/all.npz"])
+    with pytest.raises(TrainingError, match="without --all"):
+        evaluate(config, weights=tmp_path / "all.npz")
+    with pytest.warns(ConfigWarning, match="trainer.seed was .* and is 5"):
+        evaluate(config, run_dir=tmp_path / "run", settings=["trainer.seed=5"])
     with pytest.raises(ConfigError, match="Give its config too"):
         evaluate(run_dir=tmp_path / "run")
     with pytest.warns(ConfigWarning, match="task.width was unset and is 5"), pytest.raises(TrainingError, match="3, 5"):

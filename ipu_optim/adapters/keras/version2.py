@@ -98,6 +98,9 @@ class Optimizer(_Base):
     def variables(self) -> list[tf.Variable]:
         return list(self._binding.saved.saved_variables().values())
 
+    def get_slot_names(self) -> list[str]:
+        return self._binding.function.get_slot_names()
+
     def get_slot(self, var: Any, slot_name: str) -> tf.Variable | None:
         return self._binding.function.get_slot(var, slot_name)
 

@@ -46,8 +46,10 @@ def _as_safetensors(tensors: Tensors, step: int) -> bytes:
     metadata = {"format": "tf", "step": str(step)}  # Hugging Face's transformers insists on a format.
     if texts:
         metadata["strings"] = json.dumps(texts, default=lambda text: text.decode(errors="surrogateescape"))
+    # safetensors ignores an array's strides.
+    numbers = {name: np.asarray(x, order="C") for name, x in tensors.items() if name not in texts}
     try:
-        return safetensors.numpy.save({name: tensors[name] for name in tensors if name not in texts}, metadata)
+        return safetensors.numpy.save(numbers, metadata)
     except safetensors.SafetensorError as error:
         raise TrainingError(f"safetensors cannot hold these weights ({error}). Write an .npz file.") from error
 

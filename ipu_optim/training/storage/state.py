@@ -133,6 +133,8 @@ def assignments(
     stored_as = stored_names(weights, known, order)
     problems = [problem for name in weights if (problem := misfit(name, stored.get(stored_as[name]), weights[name]))]
     problems += [f"{name} is only in the checkpoint" for name in sorted(known - set(stored_as.values())) if takes_all]
+    if problems and all(f"{WEIGHTS}{name}" in stored for name in weights):
+        raise TrainingError(f"{source} holds a run's whole state. Export it without --all, or give the run's folder.")
     if problems:
         raise refusal(source, problems, "Give the task the options that it was trained with.")
     return [(weight, stored[stored_as[name]]) for name, weight in weights.items()]
