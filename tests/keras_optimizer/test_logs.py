@@ -35,6 +35,14 @@ def test_the_scale_the_skipped_steps_and_the_norm_are_logged(pipelined, tmp_path
     assert [row["skipped_steps"] for row in csv.DictReader((tmp_path / "log.csv").open())] == ["1", "2"]
 
 
+@pytest.mark.parametrize("method", ["fit", "train_on_batch"])
+def test_a_model_that_has_no_weights_yet(method):
+    model = keras.Sequential([keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")])
+    model.compile(ipu_optim.sgd(0.5, loss_scale=2).keras_optimizer(), lambda _, y: y)
+    getattr(model, method)(np.ones((1, 1)), np.ones(1))
+    assert model.get_weights() == [-0.5]
+
+
 def test_only_what_can_change_is_logged_and_the_state_has_names():
     function = ipu_optim.adam(0.1, clip_norm=1.0)
     model = network(function.keras_optimizer())

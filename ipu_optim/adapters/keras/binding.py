@@ -113,7 +113,7 @@ class Binding:
         self.saved.build([weight for _, weight in pairs])
         if _compat.root_graph() is None:  # A loop of the user's own may follow a fit.
             with tf.init_scope():
-                self.take_back_weights(())
+                self.take_back_weights()
         factor = tf.distribute.get_strategy().num_replicas_in_sync  # Keras has divided the loss by it.
         if self._given_true_gradients:
             factor = factor * self._used_scale(weights)
@@ -190,9 +190,10 @@ class Binding:
         if self._average_slot:
             handing_out.hand_out(self._averages(), self._average_slot, self._checksum, session())
 
-    def take_back_weights(self, trainable: Sequence[Any]) -> None:
+    def take_back_weights(self, model: Any = None) -> None:
+        """Keras 2 raises if a model is asked for its weights before it has any, so this asks only if it must."""
         if self._average_slot and handing_out.is_handed_out(self._checksum, session()):
-            self.saved.build(trainable)  # A state that was just loaded may still wait for them.
+            self.saved.build(model.trainable_weights if model else ())  # A loaded state may still wait for them.
             handing_out.take_back(self._averages(), self._average_slot, self._checksum, session())
 
     def _averages(self) -> handing_out.Pairs:

@@ -35,7 +35,7 @@ class _AroundEpochs(_Callback):
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._is_last_epoch = epoch + 1 == self.params.get("epochs")
-        self._binding.take_back_weights(self.model.trainable_weights)
+        self._binding.take_back_weights(self.model)
 
     def on_test_begin(self, logs: Any = None) -> None:
         self._end_epoch()
@@ -74,7 +74,7 @@ def _fit(_: inspect.Signature, proceed: Callable[..., Any], model: Any, *args: A
 def _train_on_batch(_: inspect.Signature, proceed: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     binding = _binding_of(model)
     if binding:
-        binding.take_back_weights(model.trainable_weights)
+        binding.take_back_weights(model)
     return proceed(model, *args, **kwargs)
 
 
