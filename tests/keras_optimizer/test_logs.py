@@ -53,8 +53,7 @@ def test_only_what_can_change_is_logged_and_the_state_has_names():
         name: ["m", "v"] for name in ("table/embeddings", "head/kernel", "head/bias")
     }
     assert slots["head/bias"]["v"] is function.get_slot(model.layers[-1].bias, "v")
-    if hasattr(model.optimizer, "get_slot"):
-        assert model.optimizer.get_slot_names() == ["m", "v"]
+    assert function.get_slot_names() == ["m", "v"]
 
 
 @keras_2

@@ -98,10 +98,8 @@ class Optimizer(_Base):
     def variables(self) -> list[tf.Variable]:
         return list(self._binding.saved.saved_variables().values())
 
-    def get_slot_names(self) -> list[str]:
-        return self._binding.function.get_slot_names()
-
     def get_slot(self, var: Any, slot_name: str) -> tf.Variable | None:
+        # get_slot_names() must stay empty: TensorFlow saves each slot that it lists, and ours are tracked already.
         return self._binding.function.get_slot(var, slot_name)
 
     def get_config(self) -> dict[str, Any]:
