@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from ipu_optim import _compat, replicas, schema
 from ipu_optim.replicas import parameter_servers, strategy
-from ipu_optim.step import accumulation, gradients
+from ipu_optim.step import accumulation, gradients, host_embeddings
 from ipu_optim.step.context import UpdateContext
 from ipu_optim.step.hyperparameters import Supplied
 from ipu_optim.step.state import OptimizerState
@@ -25,6 +25,7 @@ def apply_gradients(
     step, options, outside = state.step(), state.spec.options, context.accumulation
     pairs = list(grads_and_vars)
     given = gradients.collected(pairs, options, step.token_count_variable)
+    host_embeddings.check_factors(given.weights, options)
     if outside:
         dtypes = {gradient.dtype for gradient, _ in pairs if gradient is not None}
         accumulation.check_accumulators(options, outside, dtypes)

@@ -116,16 +116,50 @@ def test_it_needs_graph_mode():
         create(None)
 
 
-def test_a_factory_trains_the_other_weights_beside_it():
+def beside_a_factory(spec, **options):
+    """Return the table, and another weight that the factory trains."""
     with Runner("graph") as runner:
-        embedding, infeed, outfeed = create(BY_WINDOW), runner.infeed(IDS), Outfeed()
-        offset, function = tf.Variable(0.0), ipu_optim.sgd(0.5, gradient_accumulation_count=4)
+        embedding, infeed, outfeed = create(spec), runner.infeed(IDS), Outfeed()
+        offset, function = tf.Variable(0.0), ipu_optim.sgd(0.5, gradient_accumulation_count=4, **options)
+
+        def last(rows):
+            return [loss_of(rows) + offset, tf.constant(2.0)][: len(options.get("outputs", ["loss"]))]
 
         def program():
-            stages = [embedding.lookup, lambda rows: loss_of(rows) + offset]
-            return pipelining.pipeline(
-                stages, repeat_count=2, infeed_queue=infeed, outfeed_queue=outfeed, **function.pipeline_kwargs
-            )
+            queues = {"infeed_queue": infeed, "outfeed_queue": outfeed}
+            return pipelining.pipeline([embedding.lookup, last], repeat_count=2, **queues, **function.pipeline_kwargs)
 
-        assert_allclose(table_after(runner, embedding, program, 2), expected(4), atol=1e-6)
-        assert runner.read(offset) == -1
+        return table_after(runner, embedding, program, 2), runner.read(offset)
+
+
+def test_a_factory_trains_the_other_weights_beside_it():
+    table, offset = beside_a_factory(BY_WINDOW)
+    assert_allclose(table, expected(4), atol=1e-6)
+    assert offset == -1
+
+
+def test_the_advice_on_a_fixed_scale_gives_the_unscaled_step():
+    with pytest.warns(ipu_optim.ConfigWarning, match="embedding table .* divide the rate of its spec by 512"):
+        table, offset = beside_a_factory(embeddings.HostEmbeddingSGDGAOptimizerSpec(RATE / 512, 2), loss_scale=512)
+    assert_allclose(table, expected(4), atol=1e-6)
+    assert offset == -1
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"loss_scale": "auto"}, "a loss scale that changes"),
+        ({"loss_scale": lambda step: 2.0}, "a loss scale that changes"),
+        ({"outputs": ("loss", "weight")}, "each micro-batch's weight"),
+    ],
+    ids=["auto", "scheduled", "weighted"],
+)
+def test_a_factor_that_no_rate_can_undo_is_refused(options, cause):
+    with pytest.raises(ipu_optim.ConfigError, match=f"embedding table .* {cause}"):
+        beside_a_factory(BY_WINDOW, **options)
+
+
+def test_a_table_that_does_not_train_allows_any_scale():
+    table, offset = beside_a_factory(None, loss_scale="auto")
+    assert_allclose(table, START)
+    assert offset == -1
