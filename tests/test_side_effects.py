@@ -19,6 +19,27 @@ def test_frames_are_read_in_one_file():
     assert files_with(r"_getframe|currentframe|inspect\.stack|\.f_(locals|back)") == {"_compat/stack.py"}
 
 
+def test_the_collector_is_searched_in_one_file():
+    assert files_with(r"^[^#\n]*gc\.get_(referrers|objects)") == {"_compat/collector.py"}
+
+
+@pytest.mark.processes
+def test_searching_the_collector_when_a_collection_is_due():
+    script = """if True:
+        import gc
+        import tensorflow as tf
+        from ipu_optim._compat.collector import referrers_of
+
+        gc.disable()
+        tensors = [tf.constant(1.0) for _ in range(500)]
+        gc.set_threshold(gc.get_count()[0] + 50)
+        gc.enable()
+        found = referrers_of(tensors[0])
+        print(any(each is tensors for each in found), gc.isenabled())
+    """
+    assert python("-c", script).stdout.split() == ["True", "True"]
+
+
 def test_every_patch_is_listed():
     assigns = r"^ +(tf|keras|gen_\w+|cls)(\.\w+)*\.(__\w+__|ipu|cast|[a-z]\w*_\w+) = |sys\.meta_path\."
     mechanisms = {"_compat/intercepting.py", "_compat/keras.py"}

@@ -9,7 +9,6 @@ for the owners that are older than the watch. This imports no Keras.
 from __future__ import annotations
 
 import functools
-import gc
 import re
 import sys
 import weakref
@@ -17,6 +16,7 @@ from typing import Any, Callable, Iterable, NamedTuple, Sequence
 
 import tensorflow as tf
 
+from ipu_optim._compat.collector import referrers_of
 from ipu_optim._compat.variables import unwrap
 
 _LAYER_MODULES = [
@@ -73,7 +73,7 @@ def of_unknown_owner(variables: Sequence[tf.Variable]) -> list[tf.Variable]:
     if not (orphans and any(_watched.values())):
         return []
     unseen = [variable for variable in map(unwrap, orphans) if not hasattr(variable, "_ipu_optim_hidden")]
-    visible = set(map(id, gc.get_referrers(*{type(variable) for variable in unseen}))) if unseen else ()
+    visible = set(map(id, referrers_of(*{type(variable) for variable in unseen}))) if unseen else ()
     for variable in unseen:
         variable._ipu_optim_hidden = id(variable) not in visible
     return [variable for variable in orphans if unwrap(variable)._ipu_optim_hidden]
@@ -98,7 +98,7 @@ def watch_owners() -> None:
         _note_new_instances(cls)
         cls.__del__ = _leave_notes
     # Not gc.get_objects(): holding a tuple that another thread is still building makes that thread fail.
-    found = gc.get_referrers(*(cls.__mro__ for cls in unwatched), *classes) if unwatched else []
+    found = referrers_of(*(cls.__mro__ for cls in unwatched), *classes) if unwatched else []
     for cls in unwatched:
         for owners in _living, _unread:
             owners.update((id(each), each) for each in found if issubclass(type(each), cls))

@@ -11,6 +11,7 @@ from typing import Collection, Sequence
 import tensorflow as tf
 
 from ipu_optim import schema
+from ipu_optim._compat.collector import referrers_of
 from ipu_optim.errors import ConfigWarning
 from ipu_optim.schema import MAY_MATCH_NOTHING
 from ipu_optim.step import patterns, variables
@@ -51,5 +52,5 @@ def _names_of_others(known: Collection[tf.Variable]) -> list[str]:
         classes += each.__subclasses__()
     gc.collect()
     ours = set(map(id, known))
-    found = [each for each in gc.get_referrers(*classes) if type(each) in classes and id(each) not in ours]
+    found = [each for each in referrers_of(*classes) if type(each) in classes and id(each) not in ours]
     return [variables.name_of(each) for each in found if hasattr(each, "name")]
