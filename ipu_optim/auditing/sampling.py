@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from typing import Any, Mapping
 
@@ -11,7 +12,8 @@ import regex
 from ipu_optim.auditing.probe import MANY_WEIGHTS, Probe, Trial
 
 _STEPS = (0, 2**10, 2**20)
-_SIZES = (1e-9, 1e-3, 1e3)
+_TRIALS = (((1e-9, 1e-9), 0), ((1e-3, 1e-3), 1), ((1e3, 1e3), 1), ((1e7, 1e-2), 0))
+"""The sizes of two gradients, and of the weights. Under Adam, only a change of size shows a limit."""
 
 
 def stand_ins(probe: Probe) -> list[int] | None:
@@ -27,12 +29,29 @@ def stand_ins(probe: Probe) -> list[int] | None:
     starts = np.searchsorted(probe.weight_of, np.arange(len(kinds)))
     twin = np.arange(probe.size) + (starts[chosen] - starts)[probe.weight_of]
     random = np.random.RandomState(2)
-    for step, size, weight in ((step, size, weight) for step in _STEPS for size, weight in zip(_SIZES, (0, 1, 1))):
-        gradients, weights = size * random.normal(size=(2, probe.size)), weight * random.uniform(1, 2, probe.size)
-        steps = probe.run(Trial(gradients[:, twin], weights[twin], step))
-        if not np.allclose(steps, steps[:, twin], rtol=1e-5, atol=0, equal_nan=True):
+    for step, (sizes, weight) in itertools.product(_STEPS, _TRIALS):
+        gradients = np.array(sizes)[:, None] * random.normal(size=(2, probe.size))
+        weights = weight * random.uniform(1, 2, probe.size)
+        shares = random.uniform(0.5, 2, (probe.count, probe.recipe.replicas))  # Equal ones would hide a missing mean.
+        steps = probe.run(Trial(gradients[:, twin], weights[twin], step, shares))
+        if not _are_equal(steps, steps[:, twin]):
             return None
-    return chosen
+    last = max(number for number, first in enumerate(chosen) if number != first)
+    return chosen if _sway_the_rest_alike(probe, last, chosen[last]) else None
+
+
+def _sway_the_rest_alike(probe: Probe, *pair: int) -> bool:
+    """Whether it is the same to all other weights which of two has a huge gradient. With a norm per stage it is not."""
+    is_other, found = ~np.isin(probe.weight_of, pair), []
+    for number in pair:
+        gradients = np.full((2, probe.size), 1e-3)
+        gradients[0, probe.weight_of == number] = 1e7
+        found.append(np.vstack([probe.run(Trial(gradients, start=step))[:, is_other] for step in _STEPS[:2]]))
+    return _are_equal(*found)
+
+
+def _are_equal(first: np.ndarray, second: np.ndarray) -> bool:
+    return np.allclose(first, second, rtol=1e-5, atol=0, equal_nan=True)
 
 
 def holds_for_all(config: Mapping[str, Any], names: list[str], chosen: list[int]) -> bool:

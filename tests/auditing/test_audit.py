@@ -10,7 +10,9 @@ import tensorflow as tf
 import ipu_optim
 from ipu_optim import ConfigError, audit, ipu
 from ipu_optim._compat.keras import IS_KERAS_3, keras
+from ipu_optim.auditing import capture, sampling
 from ipu_optim.auditing.probe import Probe
+from ipu_optim.cpu import hooks
 from tests import registered
 from tests.auditing.programs import Mapped, Output, OwnAdam, configure, dense, loop, model, pipeline
 from tests.shared import ROOT, python
@@ -362,20 +364,59 @@ def test_a_pipeline_under_a_strategy(own, tmp_path):
     assert list(tmp_path.iterdir()) == [] and int(made[0].metrics["applied_steps"]) == 0
 
 
-def deep(change):
-    """60 weights in 30 layers. `change` takes a weight's name and its gradient."""
+def deep_loss(rate, value):
+    x = tf.fill([1, 2], value)
+    for number in range(28):
+        x = dense(f"block_{number}", x)
+    return tf.reduce_mean(x)
 
-    def loss(rate, value):
-        x = tf.fill([1, 2], value)
-        for number in range(28):
-            x = dense(f"block_{number}", x)
-        return tf.reduce_mean(x)
+
+def deep(change, replicas=1):
+    """60 weights in 30 layers. `change` takes a weight's name and its gradient."""
 
     def function(loss):
         optimizer = v1.train.GradientDescentOptimizer(0.5)
         return Output(Mapped(optimizer, lambda gradients, ws: map(change, [w.name for w in ws], gradients)), loss)
 
-    return pipeline(function, replicas=1, last=loss)
+    return pipeline(function, replicas=replicas, last=deep_loss)
+
+
+@pytest.mark.slow
+def test_one_weight_of_many_that_is_not_averaged_over_replicas():
+    def averaged(name, gradient):
+        return gradient if "block_17/bias" in name else ipu_optim.ipu.cross_replica_ops.cross_replica_mean(gradient)
+
+    made = audit(deep(averaged, replicas=2))
+    assert [finding.kind for finding in made.findings] == ["replicas_drift"] and made.config is None
+    assert "their own block_17/bias," in made.findings[0].message
+    assert not tf.config.optimizer.get_experimental_options()["disable_meta_optimizer"]
+
+
+def clipped_in_halves(gradients, weights):
+    clipped = {}
+    for ends in "02468", "13579":
+        half = [i for i, weight in enumerate(weights) if re.match(rf"block_\d*[{ends}]/", weight.name)]
+        clipped.update(zip(half, tf.clip_by_global_norm([gradients[i] for i in half], 1)[0]))
+    return [clipped.get(i, gradient) for i, gradient in enumerate(gradients)]
+
+
+def clipped_with_one_higher_limit(gradients, weights):
+    return [tf.clip_by_norm(g, 5 if "block_17/" in w.name else 1) for g, w in zip(gradients, weights)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("clip", "is_alike"),
+    [(by_norm(1.0), True), (clipped_in_halves, False), (clipped_with_one_higher_limit, False)],
+    ids=["one_norm", "two_norms", "two_limits"],
+)
+def test_layers_that_are_clipped_apart_stand_for_no_others(clip, is_alike):
+    def function(loss):
+        return Output(Mapped(v1.train.AdamOptimizer(0.5, epsilon=1e-12), clip), loss)
+
+    recipe = capture.recipe_of(pipeline(function, replicas=1, last=deep_loss))
+    with hooks.replicated(1):
+        assert bool(sampling.stand_ins(Probe(recipe))) == is_alike
 
 
 @pytest.mark.slow
