@@ -16,7 +16,7 @@ from ipu_optim import _compat, schema
 from ipu_optim.auditing import capture, findings, sampling
 from ipu_optim.auditing.fitting import rounded
 from ipu_optim.auditing.identifying import Candidate, Experiments, patterns_for
-from ipu_optim.auditing.probe import Probe, Trial
+from ipu_optim.auditing.probe import Probe, Trial, unoptimized_if_large
 from ipu_optim.auditing.proving import Proof
 from ipu_optim.auditing.recipe import Recipe
 from ipu_optim.auditing.results import Audit, Finding
@@ -47,8 +47,8 @@ def audit(function: Callable[[], Any], against: OptimizerFunction | None = None)
     if against is not None and not isinstance(against, OptimizerFunction):
         schema.refuse("against", against, "give what a factory or from_config returns.")
     recipe = capture.recipe_of(function)
-    with warnings.catch_warnings():  # They would speak of the probe. What matters of them becomes a finding.
-        warnings.simplefilter("ignore", IpuWarning)
+    with warnings.catch_warnings(), unoptimized_if_large(recipe):
+        warnings.simplefilter("ignore", IpuWarning)  # They would speak of the probe. What matters becomes a finding.
         warnings.simplefilter("ignore", ConfigWarning)
         with np.errstate(all="ignore"), hooks.replicated(recipe.replicas), _choosing_by_name(recipe):
             return _audited(recipe, against and spec_of(against))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -40,6 +40,18 @@ def shape_for(weight: Any) -> list[int]:
     """The last axis has three equal parts, as a fused attention kernel does."""
     rank = len(weight.shape)
     return [[], [12]][rank] if rank < 2 else [2, *[1] * (rank - 2), 6]
+
+
+@contextlib.contextmanager
+def unoptimized_if_large(recipe: Recipe) -> Iterator[None]:
+    """TensorFlow would take longer to optimize the graph of many weights than all of its runs do."""
+    optimizer, key = tf.config.optimizer, "disable_meta_optimizer"
+    before = optimizer.get_experimental_options().get(key, False)
+    optimizer.set_experimental_options({key: before or len(recipe.weights) >= MANY_WEIGHTS})
+    try:
+        yield
+    finally:
+        optimizer.set_experimental_options({key: before})
 
 
 class Probe:
@@ -217,9 +229,7 @@ class Probe:
             self._update = tf.function(lambda: [on_the_device()][:0], autograph=False).get_concrete_function()
             return [handle for handle in self._update.captured_inputs if handle.dtype == tf.resource]
         update = tf.group(on_the_device())
-        config = v1.ConfigProto()  # Optimizing a large graph would take longer than all of its runs.
-        config.graph_options.rewrite_options.disable_meta_optimizer = len(self._weights) >= MANY_WEIGHTS
-        self._session = v1.Session(config=config)
+        self._session = v1.Session()
         self._session.run([v1.global_variables_initializer(), v1.local_variables_initializer(), infeed.initializer])
         self._update = lambda: self._session.run(update)
         return [variable.handle for variable in (*v1.global_variables(), *v1.local_variables())]

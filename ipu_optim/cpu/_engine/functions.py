@@ -22,7 +22,12 @@ def spec_of(tensor: tf.Tensor) -> tf.TensorSpec:
 
 def call(name: str, arguments: Sequence[Any], results: Sequence[Any]) -> tuple[list[tf.Tensor], tf.Operation]:
     """Call a function by name. `results` gives the dtypes and shapes of what it returns."""
-    outputs = tf.raw_ops.StatefulPartitionedCall(args=list(arguments), Tout=[r.dtype for r in results], f=name)
+    config = tf.compat.v1.ConfigProto()  # A call does not inherit that of the graph around it.
+    if tf.config.optimizer.get_experimental_options().get("disable_meta_optimizer"):
+        config.graph_options.rewrite_options.disable_meta_optimizer = True
+    outputs = tf.raw_ops.StatefulPartitionedCall(
+        args=list(arguments), Tout=[r.dtype for r in results], f=name, config_proto=config.SerializeToString()
+    )
     if isinstance(outputs, tf.Operation):
         return [], outputs
     for output, result in zip(outputs, results):
