@@ -138,23 +138,17 @@ def test_a_factory_trains_the_other_weights_beside_it():
     assert offset == -1
 
 
-def test_the_advice_on_a_fixed_scale_gives_the_unscaled_step():
-    with pytest.warns(ipu_optim.ConfigWarning, match="embedding table .* divide the rate of its spec by 512"):
-        table, offset = beside_a_factory(embeddings.HostEmbeddingSGDGAOptimizerSpec(RATE / 512, 2), loss_scale=512)
-    assert_allclose(table, expected(4), atol=1e-6)
-    assert offset == -1
-
-
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"loss_scale": "auto"}, "a loss scale that changes"),
-        ({"loss_scale": lambda step: 2.0}, "a loss scale that changes"),
+        ({"loss_scale": 512}, "the loss scale"),
+        ({"loss_scale": "auto"}, "the loss scale"),
+        ({"loss_scale": lambda step: 2.0}, "the loss scale"),
         ({"outputs": ("loss", "weight")}, "each micro-batch's weight"),
     ],
-    ids=["auto", "scheduled", "weighted"],
+    ids=["fixed", "auto", "scheduled", "weighted"],
 )
-def test_a_factor_that_no_rate_can_undo_is_refused(options, cause):
+def test_a_factor_of_the_loss_is_refused(options, cause):
     with pytest.raises(ipu_optim.ConfigError, match=f"embedding table .* {cause}"):
         beside_a_factory(BY_WINDOW, **options)
 
