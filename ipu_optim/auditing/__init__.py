@@ -14,8 +14,9 @@ import tensorflow as tf
 
 from ipu_optim import _compat, schema
 from ipu_optim.auditing import capture, findings, sampling
+from ipu_optim.auditing.experiments import Experiments
 from ipu_optim.auditing.fitting import rounded
-from ipu_optim.auditing.identifying import Candidate, Experiments, patterns_for
+from ipu_optim.auditing.identifying import Candidate, Identifier, patterns_for
 from ipu_optim.auditing.probe import Probe, Trial, unoptimized_if_large
 from ipu_optim.auditing.proving import Proof
 from ipu_optim.auditing.recipe import Recipe
@@ -165,7 +166,7 @@ def _proposals(probe: Probe, experiments: Experiments) -> Iterator[tuple[Spec, C
     factory = probe.recipe.factory()
     if factory:
         yield factory, None
-    for candidate in experiments.candidates():
+    for candidate in Identifier(probe, experiments).candidates():
         try:
             yield Spec.from_config(_config(probe, experiments, candidate)), candidate
         except ConfigError:  # No factory takes such numbers, as a negative rate.

@@ -7,7 +7,7 @@ from typing import Iterator
 import numpy as np
 import tensorflow as tf
 
-from ipu_optim.auditing.identifying import Experiments
+from ipu_optim.auditing.experiments import Experiments
 from ipu_optim.auditing.probe import Probe, Trial
 from ipu_optim.auditing.results import Finding
 from ipu_optim.errors import listed

@@ -1,4 +1,4 @@
-"""Experiments on a probe, from which the options of a factory are worked out. Only `proving` may vouch for them."""
+"""Working out the options of a factory from a probe's steps. Only `proving` may vouch for them."""
 
 from __future__ import annotations
 
@@ -9,18 +9,14 @@ import numpy as np
 import regex
 
 from ipu_optim.auditing import schedules
+from ipu_optim.auditing.experiments import TINY, UPDATES, Experiments, in_float32, tolerance
 from ipu_optim.auditing.fitting import CLOSE, Fit, Observed, best_size, clipped, fit, rounded
 from ipu_optim.auditing.formulas import State, formulas
 from ipu_optim.auditing.probe import Probe, Trial
-from ipu_optim.errors import ConfigError
 from ipu_optim.spec import rate
 from ipu_optim.spec.specification import Spec
 
-TINY, HUGE = 1e-14, 1e7
-"""The range of the gradients. Their squares stay within float32, also at a large loss scale."""
-UPDATES = 6
 _ELEMENTS, _LONGEST_TRIAL = 96, 600
-_LATE_STEPS = (2**5, 2**10, 2**15, 2**20)
 _BIAS_CORRECTIONS = ("own powers", "by the step", None)
 
 
@@ -40,94 +36,25 @@ class Candidate:
     """After this one, the rate was seen to be negative or NaN."""
 
 
-class Experiments:
-    def __init__(self, probe: Probe) -> None:
-        self._probe, self._random = probe, np.random.RandomState(0)
+class Identifier:
+    def __init__(self, probe: Probe, experiments: Experiments) -> None:
+        self._probe, self._seen = probe, experiments
         self._first_steps: dict[int, float] = {}
-        self.clipping, self.unclipped = self._norm_clipping()
-        """The kind of clipping by a norm, and a size of the elements that it leaves alone."""
-        self.usual = min(self.unclipped, 1e-2)
-        steps = np.abs(probe.run(Trial(np.full((UPDATES, probe.size), self.usual)))).sum(0)
-        if not np.isfinite(steps).all():
-            name = probe.names[probe.weight_of[np.argmin(np.isfinite(steps))]]
-            raise ConfigError(
-                f"In {UPDATES} updates from a value of 0, the optimizer makes {name} NaN or infinite, so it cannot be "
-                "audited. If its schedule ends that soon, audit a longer run."
-            )
-        by_weight = np.bincount(probe.weight_of, steps) / np.bincount(probe.weight_of)
-        moving = [rounded(step) for step in by_weight if step]
-        self._reference = int(np.argmin(np.abs(by_weight - max(moving, key=moving.count)))) if moving else 0
-        self.scales = [rounded(step / by_weight[self._reference]) if step else 0.0 for step in by_weight]
-        """Each weight's rate over the most common one."""
-        later = [
-            probe.run(Trial(np.full((1, probe.size), self.usual), start=step))[0]
-            for step in _LATE_STEPS
-            if 0 in self.scales
-        ]
-        moves = np.bincount(probe.weight_of, np.nansum(np.abs(later), 0)) if later else by_weight
-        self.late = [name for name, scale, step in zip(probe.names, self.scales, moves) if step and not scale]
-        """The weights that only begin to move after the first updates."""
-        self.scale_inputs: list[str] = []
-        """Those that multiply the loss."""
-        self.rate_input, self.step_input, self.other_inputs = self._roles()
-
-    def _norm_clipping(self) -> tuple[str | None, float]:
-        """A large element then shrinks the small ones beside it, or also those of other weights."""
-        probe = self._probe
-        large = int(np.argmax(probe.weight_of == np.argmax(np.bincount(probe.weight_of))))
-        is_beside, is_other = probe.weight_of == probe.weight_of[large], np.arange(probe.size) != large
-
-        def steps(size: float) -> np.ndarray:
-            gradients = np.full((3, probe.size), 1e-11)
-            gradients[:2, large] = size
-            return probe.run(Trial(gradients))
-
-        plain = steps(1e-11)
-        for size in 10.0 ** np.arange(-8, 9, 2) if not _is_close(steps(1e8)[:, is_other], plain[:, is_other]) else ():
-            found = steps(size)
-            if not _is_close(found[:, is_other], plain[:, is_other]):
-                is_global = not _is_close(found[:, ~is_beside], plain[:, ~is_beside]) or is_beside.all()
-                return "clip_norm" if is_global else "clip_tensor_norm", size / 200 / np.sqrt(probe.size)
-        return None, HUGE
-
-    def _roles(self) -> tuple[str | None, str | None, list[str]]:
-        """Return the input that is the rate, the one that is the step, and any others that the update depends on."""
-        probe, gradients = self._probe, np.full((3, self._probe.size), self.usual)
-        rate_input, step_input, others = None, None, []
-        plain = probe.run(Trial(gradients)) if probe.fed else gradients
-        multiplier = probe.loss_multiplier
-        for name, variable in probe.fed.items():
-            if variable.dtype.is_integer:
-                later = (probe.run(Trial(gradients, fed={name: step})) for step in (7, schedules.LAST_STEP))
-                step_input = step_input if all(_is_close(steps, plain) for steps in later) else name
-                continue
-            halved = probe.run(Trial(gradients, fed={name: 0.5}))
-            self.scale_inputs += [name] * (probe.loss_multiplier != multiplier)
-            if not rate_input and plain.any() and _is_close(halved, plain / 2):
-                rate_input = name
-            elif not _is_close(halved, plain):
-                others.append(name)
-        return rate_input, step_input, others
-
-    def varying_rate(self) -> dict[str, np.ndarray]:
-        return {self.rate_input: np.array([1, 0.5, 0.75, 0.25, 1.25, 0.5])} if self.rate_input else {}
-
-    def random_gradients(self, smallest: float, largest: float, updates: int = UPDATES) -> np.ndarray:
-        """Each element has a size and a sign of its own, and now and then no gradient."""
-        shape, random = (updates, self._probe.size), self._random
-        sizes = np.exp(random.uniform(np.log(smallest), np.log(largest), shape[1])) * random.choice([-1, 1], shape[1])
-        is_kept = (random.uniform(size=shape) > 0.2) | (np.arange(updates) < 2)[:, None]
-        return in_float32(sizes * 10 ** random.uniform(-1.5, 0, shape) * is_kept)
 
     def candidates(self) -> Iterator[Candidate]:
         """Yield the options that explain all that was seen, and at last the nearest, with its doubts."""
-        probe, scales = self._probe, np.array(self.scales)[self._probe.weight_of]
+        probe, scales = self._probe, np.array(self._seen.scales)[self._probe.weight_of]
         if not scales.any():
             return
-        runs = [self.random_gradients(TINY, self.unclipped) for _ in range(-(-_ELEMENTS // np.count_nonzero(scales)))]
-        steps = [-probe.run(Trial(each, fed=self.varying_rate()))[:, scales > 0] / scales[scales > 0] for each in runs]
+        runs = [
+            self._seen.random_gradients(TINY, self._seen.unclipped)
+            for _ in range(-(-_ELEMENTS // np.count_nonzero(scales)))
+        ]
+        steps = [
+            -probe.run(Trial(each, fed=self._seen.varying_rate()))[:, scales > 0] / scales[scales > 0] for each in runs
+        ]
         gradients = np.hstack([each[:, scales > 0] for each in runs])
-        some = self._random.permutation(gradients.shape[1])[: 2 * _ELEMENTS]
+        some = self._seen.random.permutation(gradients.shape[1])[: 2 * _ELEMENTS]
         observed, nearest, fits = Observed(gradients[:, some], np.hstack(steps)[:, some]), [], []
         for clips in False, True:
             for formula in formulas(in_keras=probe.recipe.is_keras):
@@ -182,7 +109,10 @@ class Experiments:
     def _add_rate(self, candidate: Candidate, found: Fit, correction: str | None) -> None:
         probe = self._probe
         rates: dict[int, float] = {}
-        element, gradient = int(np.argmax(probe.weight_of == self._reference)), np.full((1, probe.size), self.usual)
+        element, gradient = (
+            int(np.argmax(probe.weight_of == self._seen.reference)),
+            np.full((1, probe.size), self._seen.usual),
+        )
 
         def rate_at(step: int) -> float:
             if step not in self._first_steps:
@@ -193,7 +123,7 @@ class Experiments:
                 candidate.last_step, value = min(candidate.last_step, step - 1), 0.0
             return rates.setdefault(step, value + 0.0)  # Without the sign of a zero.
 
-        fed = self.varying_rate().get(self.rate_input or "", 1.0)
+        fed = self._seen.varying_rate().get(self._seen.rate_input or "", 1.0)
         natural = found.rates / fed / [self._correction(found, correction, age + 1) for age in range(UPDATES)]
         if not np.allclose(natural, list(map(rate_at, range(UPDATES))), rtol=5 * CLOSE, atol=0):
             candidate.doubts.append("its rate changes from update to update in a way that no step counter explains")
@@ -204,8 +134,8 @@ class Experiments:
             candidate.doubts.append(
                 "its rate follows no named schedule. Give a factory that rate as a function of the step"
             )
-        elif self.rate_input and not isinstance(options["learning_rate"], float):
-            candidate.doubts.append(f"its rate is {self.rate_input} times a schedule of its own")
+        elif self._seen.rate_input and not isinstance(options["learning_rate"], float):
+            candidate.doubts.append(f"its rate is {self._seen.rate_input} times a schedule of its own")
         candidate.options.update(options or {"learning_rate": rounded(max(map(abs, rates.values())))})
 
     def _rates_from(self, candidate: Candidate, start: int, updates: int) -> list[float]:
@@ -221,7 +151,10 @@ class Experiments:
             return found
         updates = min(int(np.log(1e-12) / np.log(found.numbers["decay"])), _LONGEST_TRIAL)
         gradients = np.full((updates, self._probe.size), TINY)
-        element, rates = np.argmax(self._probe.weight_of == self._reference), self._rates_from(candidate, 0, updates)
+        element, rates = (
+            np.argmax(self._probe.weight_of == self._seen.reference),
+            self._rates_from(candidate, 0, updates),
+        )
         seen = -self._probe.run(Trial(gradients))[:, element]
 
         def with_epsilon(epsilon: float) -> Fit:
@@ -235,13 +168,13 @@ class Experiments:
         return with_epsilon(candidate.options["epsilon"])
 
     def _add_limit(self, candidate: Candidate, found: Fit, correction: str | None) -> None:
-        if not self.clipping:
+        if not self._seen.clipping:
             return
-        probe, scales = self._probe, np.array(self.scales)[self._probe.weight_of]
+        probe, scales = self._probe, np.array(self._seen.scales)[self._probe.weight_of]
         start = max(candidate.rates, key=lambda step: rounded(candidate.rates[step]))
-        gradients = self.random_gradients(0.1, 1, 3) * self.unclipped * np.array([[1e5], [1], [1e6]])
+        gradients = self._seen.random_gradients(0.1, 1, 3) * self._seen.unclipped * np.array([[1e5], [1], [1e6]])
         seen, rates = -probe.run(Trial(gradients, start=start)), self._rates_from(candidate, start, 3)
-        parts = probe.weight_of if self.clipping == "clip_tensor_norm" else np.zeros(probe.size, int)
+        parts = probe.weight_of if self._seen.clipping == "clip_tensor_norm" else np.zeros(probe.size, int)
         norms = np.array([np.sqrt(np.bincount(parts, gradient**2))[parts] for gradient in gradients])
 
         def error(limit: float) -> float:
@@ -249,25 +182,25 @@ class Experiments:
             predicted = self._predicted(found, correction, shrunk, rates, start) * scales
             return float(np.mean(np.abs(predicted - seen) / (np.abs(predicted) + np.abs(seen) + 1e-36)))
 
-        candidate.options[self.clipping] = best_size(error, 1e-6)
+        candidate.options[self._seen.clipping] = best_size(error, 1e-6)
 
     def _add_decay(self, candidate: Candidate, found: Fit, correction: str | None) -> None:
         """Weights of zero have hidden any decay so far, and LAMB's scaling of each weight's step."""
-        probe, options, scales = self._probe, candidate.options, np.array(self.scales)[self._probe.weight_of]
+        probe, options, scales = self._probe, candidate.options, np.array(self._seen.scales)[self._probe.weight_of]
         start = max(candidate.rates, key=lambda step: rounded(candidate.rates[step]))
         rates, weights = np.array(self._rates_from(candidate, start, 3)), self._random_weights()
         is_decayed = (
             np.bincount(probe.weight_of, probe.run(Trial(np.zeros((3, probe.size)), weights, start)).any(0)) > 0
         )
-        gradients = self.random_gradients(self.usual / 10, self.usual, 3)
+        gradients = self._seen.random_gradients(self._seen.usual / 10, self._seen.usual, 3)
         runs = [
             (gradients, weights * size)
-            for size in (1, 1e3 * self.usual, 10 * self.usual, 100)
+            for size in (1, 1e3 * self._seen.usual, 10 * self._seen.usual, 100)
             for _ in range(-(-24 // probe.size))
         ]
         # Decay of a few units of a weight's last digit shows only without a gradient, and on many elements.
         runs = [(0 * gradients, weights)] * -(-_ELEMENTS // probe.size) + runs
-        runs = [(each, in_float32(w * self._random.uniform(1, 1.2, probe.size))) for each, w in runs]
+        runs = [(each, in_float32(w * self._seen.random.uniform(1, 1.2, probe.size))) for each, w in runs]
         seen = [-probe.run(Trial(each, w, start)) for each, w in runs]
 
         def norms(values: np.ndarray) -> np.ndarray:
@@ -316,12 +249,14 @@ class Experiments:
                     del options[name]
 
     def _random_weights(self) -> np.ndarray:
-        return self._random.uniform(1, 1.6, self._probe.size) * self._random.choice([-1, 1], self._probe.size)
+        return self._seen.random.uniform(1, 1.6, self._probe.size) * self._seen.random.choice([-1, 1], self._probe.size)
 
     def _add_groups(self, candidate: Candidate) -> None:
-        names, scales = self._probe.names, np.array(self.scales)
-        if self.late:
-            candidate.doubts.append(f"{self.late[0]} begins to train later. Give a factory a group with a start_step")
+        names, scales = self._probe.names, np.array(self._seen.scales)
+        if self._seen.late:
+            candidate.doubts.append(
+                f"{self._seen.late[0]} begins to train later. Give a factory a group with a start_step"
+            )
         if not scales.all():
             candidate.options["var_list"] = patterns_for(names, scales > 0)
         groups = [
@@ -337,24 +272,6 @@ def _decay_options(name: str, kind: str) -> dict[str, Any]:
     if kind == "coupled" or name in ("adamw", "lamb", "lion"):
         return {}
     return {"optimizer": "adamw"} if name == "adam" else {"decoupled_decay": True}
-
-
-def in_float32(values: np.ndarray) -> np.ndarray:
-    """Round as the probe will, and keep the precision that predictions need."""
-    return values.astype(np.float32).astype(np.float64)
-
-
-def tolerance(steps: np.ndarray, weights: np.ndarray | float) -> np.ndarray:
-    """Return how far two float32 computations of these steps may be apart. Each has its weight's precision."""
-    return (
-        3 * CLOSE * np.abs(steps)
-        + 2 * np.spacing(np.float32(np.abs(weights) + np.abs(steps))) * (np.abs(weights) > 0)
-        + 1e-33
-    )
-
-
-def _is_close(first: np.ndarray, second: np.ndarray) -> bool:
-    return bool(np.all(np.abs(first - second) <= tolerance(second, 0.0)))
 
 
 def patterns_for(names: Sequence[str], chosen: np.ndarray) -> list[str]:

@@ -7,7 +7,8 @@ from typing import Any, Iterator, Mapping
 import numpy as np
 import tensorflow as tf
 
-from ipu_optim.auditing.identifying import HUGE, TINY, UPDATES, Candidate, Experiments, in_float32, tolerance
+from ipu_optim.auditing.experiments import HUGE, TINY, UPDATES, Experiments, in_float32, tolerance
+from ipu_optim.auditing.identifying import Candidate
 from ipu_optim.auditing.probe import Probe, Trial
 from ipu_optim.auditing.recipe import Recipe
 from ipu_optim.errors import ConfigError
